@@ -1,0 +1,17 @@
+include(CMakePackageConfigHelpers)
+
+set(package_dir ${CMAKE_INSTALL_LIBDIR}/cmake/scalekeeper)
+set(exported scalekeeper_kernels scalekeeper)
+if(SCALEKEEPER_WITH_CUDA)
+  list(APPEND exported scalekeeper_cuda)
+endif()
+
+install(TARGETS ${exported} EXPORT scalekeeper)
+install(DIRECTORY kernels/include/ scaler/include/ TYPE INCLUDE)
+install(EXPORT scalekeeper NAMESPACE scalekeeper:: FILE targets.cmake DESTINATION ${package_dir})
+
+configure_package_config_file(cmake/scalekeeperConfig.cmake.in scalekeeperConfig.cmake
+                              INSTALL_DESTINATION ${package_dir})
+write_basic_package_version_file(scalekeeperConfigVersion.cmake COMPATIBILITY SameMinorVersion)
+install(FILES ${PROJECT_BINARY_DIR}/scalekeeperConfig.cmake
+              ${PROJECT_BINARY_DIR}/scalekeeperConfigVersion.cmake DESTINATION ${package_dir})

@@ -1,0 +1,151 @@
+// Runs a slice block by block, and picks the instruction set. Highway compiles this file once for
+// each target.
+#include "kernels/cpu/slice.hpp"
+
+#include <array>
+#include <cmath>
+#include <cstring>
+
+#include "kernels/format.hpp"
+#include "kernels/scalar.hpp"
+#include "scalekeeper/kernels.hpp"
+
+#undef HWY_TARGET_INCLUDE
+#define HWY_TARGET_INCLUDE "kernels/cpu/slice.cpp"
+#include <hwy/foreach_target.h>  // Must come before highway.h.
+
+#include <hwy/highway.h>
+
+#include "kernels/cpu/loops-inl.hpp"
+
+HWY_BEFORE_NAMESPACE();
+namespace scalekeeper::cpu::HWY_NAMESPACE {
+
+#if HWY_TARGET == HWY_SCALAR
+
+Census run_slice(const Slice& slice) {
+  Census census;
+  slice.for_each_part([&](const Tensor& part, Place place) {
+    Census found = reference::run(slice.pass, {&part, 1}, slice.multiplier);
+    if (found.first.known()) found.first = {0, place.tensor, place.index + found.first.index};
+    census = merge(census, found);
+  });
+  return census;
+}
+
+#else
+
+class SliceRunner {
+ public:
+  SliceRunner(Pass pass, float multiplier) : pass_(pass), multiplier_(multiplier) {}
+
+  template <DType Type>
+  void run_part(const Tensor& part, Place place) {
+    const std::size_t whole = part.count - (part.count % step_values);
+    for (std::size_t done = 0; done < whole;) {
+      const std::size_t count = std::min(block_values, whole - done);
+      run_block<Type>(Slice::part_of(part, done, count), place);
+      done += count;
+      place.index += count;
+    }
+    if (whole < part.count) run_tail<Type>(Slice::part_of(part, whole, part.count - whole), place);
+  }
+
+  [[nodiscard]] const Census& census() const { return census_; }
+
+ private:
+  // The tail runs through the same loops in a copy padded with zeros, which count for nothing.
+  template <DType Type>
+  void run_tail(const Tensor& tail, const Place& place) {
+    using Value = std::conditional_t<Type == DType::fp32, float, std::uint16_t>;
+    std::array<Value, step_values> values{};
+    std::array<float, step_values> master{};
+    const bool in_place = tail.master == nullptr;
+    std::memcpy(values.data(), tail.data, tail.count * sizeof(Value));
+    if (pass_ == Pass::accumulate) std::copy_n(tail.master, tail.count, master.begin());
+    run_block<Type>({values.data(), step_values, Type, {}, in_place ? nullptr : master.data()}, place);
+    if (pass_ == Pass::census) return;
+    if (in_place) {
+      std::memcpy(tail.data, values.data(), tail.count * sizeof(Value));
+    } else {
+      std::copy_n(master.begin(), tail.count, tail.master);
+    }
+  }
+
+  template <DType Type>
+  void run_block(const Tensor& block, const Place& place) {
+    if (pass_ != Pass::multiply) {
+      Census found = measure<Type>(block);
+      const float limit = rounding_limit(block.master != nullptr ? DType::fp32 : Type);
+      if (pass_ == Pass::accumulate) {
+        found.overflowing = write<Type, DType::fp32, true>(block, block.master, multiplier_);
+      } else if (std::abs(found.max_abs * multiplier_) > limit) {
+        found.overflowing = count_overflowing<Type>(block, multiplier_, limit);
+      }
+      if (found.offenders() > 0 && !census_.first.known()) {
+        found.first = {0, place.tensor, place.index + first_offender<Type>(block, limit)};
+      }
+      census_ = merge(census_, found);
+    }
+    if (pass_ == Pass::census || pass_ == Pass::accumulate) return;
+    if (block.master != nullptr) {
+      write<Type, DType::fp32, false>(block, block.master, multiplier_);
+    } else {
+      write<Type, Type, false>(block, block.data, multiplier_);
+    }
+  }
+
+  // Inf and NaN come in crowds, so after a block that had some, the next is counted at once.
+  template <DType Type>
+  Census measure(const Tensor& block) {
+    Census found;
+    if (!counting_) found = scan<Type, false>(block);
+    if (counting_ || !std::isfinite(found.max_abs)) found = scan<Type, true>(block);
+    counting_ = found.offenders() > 0;
+    if (!squares_fit_fp32(found.max_abs)) {
+      found.sum_squares = sum_extreme_squares<Type>(block, found.max_abs);
+    }
+    return found;
+  }
+
+  // The block has an offender, and its own values are not yet overwritten.
+  template <DType Type>
+  [[nodiscard]] std::size_t first_offender(const Tensor& block, float limit) const {
+    for (std::size_t i = 0;; i += hn::Lanes(Floats())) {
+      const FloatVec result =
+          pass_ == Pass::accumulate
+              ? load_floats<DType::fp32>(block.master, i)
+              : hn::Mul(load_floats<Type>(block.data, i), hn::Set(Floats(), multiplier_));
+      const auto fine = hn::Le(hn::Abs(result), hn::Set(Floats(), limit));
+      if (!hn::AllTrue(Floats(), fine)) return i + hn::FindFirstTrue(Floats(), hn::Not(fine));
+    }
+  }
+
+  Pass pass_;
+  float multiplier_;
+  bool counting_ = false;
+  Census census_;
+};
+
+Census run_slice(const Slice& slice) {
+  SliceRunner runner(slice.pass, slice.multiplier);
+  slice.for_each_part([&](const Tensor& part, Place place) {
+    with_type(part.dtype, [&]<DType Type>() { runner.run_part<Type>(part, place); });
+  });
+  return runner.census();
+}
+
+#endif
+
+}  // namespace scalekeeper::cpu::HWY_NAMESPACE
+HWY_AFTER_NAMESPACE();
+
+#if HWY_ONCE
+namespace scalekeeper::cpu {
+
+HWY_EXPORT(run_slice);
+
+Census run_slice(const Slice& slice) { return HWY_DYNAMIC_DISPATCH(run_slice)(slice); }
+
+}  // namespace scalekeeper::cpu
+#endif

@@ -1,0 +1,58 @@
+// Passes over tensors in device memory. `Pass` states what each one computes.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "scalekeeper/census.hpp"
+#include "scalekeeper/cuda/runtime.hpp"
+#include "scalekeeper/tensor.hpp"
+
+namespace scalekeeper::cuda {
+
+// A multiplier given by value, or read from device memory when the kernel runs.
+struct Multiplier {
+  Multiplier(float given) : value(given) {}                   // NOLINT(*-explicit-*)
+  Multiplier(const float* device) : on_device(device) {}      // NOLINT(*-explicit-*)
+
+  float value = 0;
+  const float* on_device = nullptr;
+};
+
+struct Segment;
+struct Scratch;
+
+// A list of device tensors, described on the device so that one launch covers them all.
+// Build it once: this allocates 40 bytes a tensor and 128 KiB besides. Use it on one stream at a
+// time, since its passes share that memory.
+class TensorList {
+ public:
+  TensorList(Tensors tensors, cudaStream_t stream);
+
+  // Follows the same tensors to new addresses. Ordered on `stream`; neither allocates nor waits.
+  void rebind(Tensors tensors, cudaStream_t stream);
+
+  // Runs `pass` in one launch, ordered on `stream`; neither allocates nor waits, and may be
+  // captured in a graph. Everything but the norm equals the reference. The norm is within 1e-5 of
+  // it, and has the same bits on every run. Each value is read once, 16 bytes at a time.
+  //
+  // Returns where on the device the census will be, until the next pass that takes one.
+  const Census* run(Pass pass, Multiplier multiplier, cudaStream_t stream);
+
+  // Copies of the names, for reports that are written after the fact.
+  [[nodiscard]] const std::shared_ptr<const std::vector<std::string>>& names() const {
+    return names_;
+  }
+
+ private:
+  std::shared_ptr<const std::vector<std::string>> names_;
+  std::vector<Tensor> tensors_;
+  std::uint32_t segment_count_ = 0;
+  std::uint64_t chunk_count_ = 0;
+  DeviceMemory<Segment> segments_;
+  DeviceMemory<Scratch> scratch_;
+};
+
+}  // namespace scalekeeper::cuda

@@ -1,0 +1,40 @@
+#pragma once
+
+#include "scalekeeper/census.hpp"
+#include "scalekeeper/tensor.hpp"
+
+// Passes over tensors in host memory. `Pass` states what each one computes.
+// All throw std::invalid_argument, before writing anything, for a null or misaligned buffer, a
+// missing master or a multiplier that is not finite.
+
+namespace scalekeeper::reference {
+
+// One value at a time, in order. The other back ends are held to this one.
+Census run(Pass pass, Tensors tensors, float multiplier);
+
+}  // namespace scalekeeper::reference
+
+namespace scalekeeper::cpu {
+
+// The best SIMD that this CPU has, on OpenMP's threads. Reads memory once and allocates nothing.
+// Everything but the norm equals the reference. The norm is within 1e-5 of it, and has the same
+// bits on every run and thread count.
+Census run(Pass pass, Tensors tensors, float multiplier);
+
+[[nodiscard]] inline Census census(Tensors tensors, float multiplier = 1) {
+  return run(Pass::census, tensors, multiplier);
+}
+
+inline void multiply(Tensors tensors, float multiplier) {
+  run(Pass::multiply, tensors, multiplier);
+}
+
+[[nodiscard]] inline Census unscale(Tensors tensors, float multiplier) {
+  return run(Pass::unscale, tensors, multiplier);
+}
+
+[[nodiscard]] inline Census accumulate(Tensors tensors, float multiplier) {
+  return run(Pass::accumulate, tensors, multiplier);
+}
+
+}  // namespace scalekeeper::cpu

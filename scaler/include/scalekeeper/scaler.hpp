@@ -1,0 +1,83 @@
+// The loss scaler, for gradients in host memory or measured by the caller.
+//
+//   scalekeeper::Scaler scaler({.max_norm = 1.0});
+//   for (const Batch& batch : data) {
+//     const float loss = model.forward(batch);
+//     model.backward(scaler.scale());
+//     const auto decision = scaler.step(loss, gradients);  // Throws TrainingFailed.
+//     if (!decision.apply()) continue;
+//     scalekeeper::cpu::multiply(gradients, decision.multiplier);
+//     optimizer.step();
+//   }
+//
+// A step is applied only if its gradients are finite after unscaling. An overflow lowers the scale,
+// unless the loss shows that the forward pass is at fault. After `patience` skips that no scale can
+// cure, the run fails and says why. On applied steps the scale follows the largest gradient.
+#pragma once
+
+#include <cstdint>
+#include <memory>
+#include <string>
+#include <string_view>
+
+#include "scalekeeper/config.hpp"
+#include "scalekeeper/decision.hpp"
+#include "scalekeeper/evidence.hpp"
+#include "scalekeeper/kernels.hpp"
+#include "scalekeeper/report.hpp"
+
+namespace scalekeeper {
+
+// Not safe to call from several threads at once. A step allocates nothing, unless the sink does.
+class Scaler {
+ public:
+  // Throws ConfigError.
+  explicit Scaler(const Config& config = {}, ReportSink sink = log_to_stderr());
+  Scaler(Scaler&& other) noexcept;
+  Scaler& operator=(Scaler&& other) noexcept;
+  Scaler(const Scaler&) = delete;
+  Scaler& operator=(const Scaler&) = delete;
+  ~Scaler();
+
+  // What to multiply this step's loss by. It changes when the step ends.
+  [[nodiscard]] float scale() const;
+
+  // A whole step with one optimizer: check(), then update().
+  Decision step(Loss loss, Tensors gradients);
+  Decision step(const Evidence& evidence);
+
+  // Takes the census of the gradients and writes nothing.
+  [[nodiscard]] Evidence measure(Loss loss, Tensors gradients) const;
+  // Takes the census and unscales, in one pass. The decision's multiplier then only clips.
+  [[nodiscard]] Evidence unscale(Loss loss, Tensors gradients) const;
+
+  // With several optimizers, numbered from 0: check each at most once, then update.
+  Decision check(std::uint32_t optimizer, const Evidence& evidence);
+  void update();
+
+  // Between steps: moves a dynamic scale to the nearest allowed one, and searches from there.
+  void set_scale(double scale);
+  // Between steps: changes the settings and keeps the counters. Throws ConfigError.
+  void reconfigure(const Config& config);
+  // As newly constructed.
+  void reset();
+
+  // Every counter, as JSON. The config is not part of it: restore() keeps this scaler's.
+  [[nodiscard]] std::string checkpoint() const;
+  // Throws CheckpointError.
+  void restore(std::string_view checkpoint);
+
+  [[nodiscard]] State state() const;
+  [[nodiscard]] Cause cause() const;
+  [[nodiscard]] bool warns(Warning warning) const;
+  [[nodiscard]] std::uint64_t steps() const;  // Completed, applied or not.
+  [[nodiscard]] std::uint64_t skips() const;  // Checks that were not applied.
+  // A bad loss has lately come with finite gradients, so a bad loss explains no overflow.
+  [[nodiscard]] bool loss_excused() const;
+
+ private:
+  struct Parts;
+  std::unique_ptr<Parts> parts_;
+};
+
+}  // namespace scalekeeper

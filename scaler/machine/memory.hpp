@@ -1,0 +1,75 @@
+// What the machine remembers besides its state, and the events that it is told of.
+#pragma once
+
+#include <cstdint>
+
+#include "scalekeeper/decision.hpp"
+#include "scaler/policy.hpp"
+
+namespace scalekeeper::machine {
+
+// What the checks of this step ask of the update. The worst check stands, and the worst is last.
+enum class Outcome : std::uint8_t { unchecked, applied, not_the_scale, vanished, overflowed };
+
+// One bit for each optimizer.
+using Optimizers = std::uint64_t;
+static_assert(max_optimizers == 8 * sizeof(Optimizers));
+
+SCALEKEEPER_HD constexpr Optimizers bit(std::uint32_t optimizer) {
+  return Optimizers{1} << optimizer;
+}
+
+struct Memory {
+  std::int32_t exponent = 0;         // The scale is 2^exponent.
+  std::int32_t hysteresis_left = 1;  // The overflow that finds this at 1 lowers the scale.
+  std::int32_t calm_steps = 0;       // Applied steps since the scale last moved, up to `settle_steps`.
+  std::int32_t excuse_steps = 0;     // Applied steps for which a bad loss explains nothing.
+  bool backed_off = false;           // The latest overflow or applied step was an unheld overflow.
+  Outcome outcome = Outcome::unchecked;
+  Reason reason = Reason::none;  // Of the latest check.
+  Cause cause = Cause::none;
+  Optimizers descending = 0;  // Had a curable overflow, and no finite check since.
+  Optimizers owed = 0;        // Had two of them. The scale must not rise until they are served.
+  std::int32_t strikes[max_optimizers] = {};  // NOLINT(*-c-arrays): std::array is host code
+
+  bool operator==(const Memory&) const = default;
+};
+
+SCALEKEEPER_HD constexpr Memory fresh_memory(const Policy& policy) {
+  return {.exponent = policy.init_exponent, .hysteresis_left = policy.hysteresis};
+}
+
+// An optimizer's gradients were checked, and are finite after unscaling.
+struct Finite {
+  std::uint32_t optimizer;
+  bool bad_loss;
+  bool tiny;  // Measured, and all below fp16's normal range.
+};
+
+// An optimizer's gradients were checked, and are not.
+struct Overflow {
+  std::uint32_t optimizer;
+  bool bad_loss;
+  bool excused;  // On another rank.
+  bool in_reduction;
+};
+
+// The step ends. Any proposal is safe.
+struct Update {
+  std::int32_t proposal;
+};
+
+// The user sets the scale, between steps.
+struct Reseed {
+  std::int32_t exponent;
+};
+
+struct Reset {};
+
+// What guards read and actions change. Both back ends pass it where MSM passes the machine.
+struct Context {
+  const Policy* policy;
+  Memory* memory;
+};
+
+}  // namespace scalekeeper::machine
