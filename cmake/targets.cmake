@@ -11,11 +11,17 @@ function(scalekeeper_target target)
     list(APPEND cxx -Werror)
     list(APPEND cuda -Werror=all-warnings -Xptxas=--warn-on-spills)
   endif()
-  target_compile_options(${target} PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${cxx}>"
+  target_compile_options(${target} BEFORE PRIVATE "$<$<COMPILE_LANGUAGE:CXX>:${cxx}>"
                                            "$<$<COMPILE_LANGUAGE:CUDA>:${cuda}>")
   if(SCALEKEEPER_SANITIZE)
     set(sanitizers -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all)
     target_compile_options(${target} PRIVATE ${sanitizers} -D_GLIBCXX_ASSERTIONS)
+    # Coverage feedback slows the kernels' loops tenfold if it traces comparisons too.
+    if(target MATCHES "kernel|emulated")
+      target_compile_options(${target} PRIVATE -fsanitize-coverage=inline-8bit-counters,pc-table)
+    elseif(NOT target MATCHES "_tests$|^scaler_properties$|^on_any_backend$|_cli$")
+      target_compile_options(${target} PRIVATE -fsanitize=fuzzer-no-link)
+    endif()
     target_link_options(${target} PUBLIC ${sanitizers})
   endif()
 endfunction()

@@ -199,7 +199,7 @@ void adapt(Core& core, const Setup& setup) {
   if (memory.exponent != stored) memory.descending = memory.owed = 0;
   if (policy.scaling != Scaling::dynamic) {
     if (core.state == State::searching) core.state = State::stable;
-    memory.outcome = std::min(memory.outcome, machine::Outcome::not_the_scale);
+    if (memory.outcome > machine::Outcome::applied) memory.outcome = machine::Outcome::not_the_scale;
     memory.descending = memory.owed = 0;
   }
   if (memory.exponent != stored && policy.scaling != Scaling::none) {

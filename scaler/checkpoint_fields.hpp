@@ -105,6 +105,7 @@ void describe(auto& archive, estimators::Measured& measured) {
   archive.field("wait", measured.wait, Measured::min_wait, Measured::max_wait);
   archive.field("waited", measured.waited, Measured::max_wait);
   archive.field("doubt", measured.doubt, Measured::max_wait);
+  archive.field("excess", measured.excess, Measured::max_excess);
   archive.field("guarded", measured.guarded, Measured::no_floor, exponent_limit);
   archive.field("last_applied", measured.last_applied, -exponent_limit, exponent_limit);
   archive.field("overflows", measured.overflows, Measured::max_drop);

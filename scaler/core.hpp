@@ -107,7 +107,7 @@ struct Core {
   SCALEKEEPER_HD Record update(const Policy& policy) {
     const estimators::Observation seen{memory.outcome, memory.exponent, state == State::warmup,
                                        all_measured, peak};
-    const machine::Update event{policy.measured ? measured.propose(seen) : classic.propose(policy, seen)};
+    const machine::Update event{policy.measured ? measured.propose(policy, seen) : classic.propose(policy, seen)};
     const Record record = send<Backend>(Record::Kind::update, policy, event);
     if (record.kind == Record::Kind::update) {
       ++steps;

@@ -14,6 +14,17 @@ inline constexpr std::int32_t exponent_limit = 126;
 // The largest patience, hysteresis or growth interval, which leaves room to count in 32 bits.
 inline constexpr std::int32_t count_limit = 1'000'000'000;
 
+// A base-2 logarithm, in 4096ths of an octave. Integers make the host and the GPU decide alike.
+using Level = std::int32_t;
+inline constexpr Level octave = 4096;
+
+// The measured estimator's three fitted constants. bench/cross_validate.cpp varies them.
+struct Tuning {
+  Level margin = 5 * octave / 4;  // Between the envelope of the largest gradient and the edge.
+  Level rise = octave / 4;        // The most that one spike moves the envelope.
+  Level decay = octave / 2048;    // Of the envelope, each step: the classic rule's pace.
+};
+
 struct Policy {
   Scaling scaling = Scaling::dynamic;
   bool measured = true;  // Which estimator.
@@ -29,6 +40,7 @@ struct Policy {
   std::int32_t settle_steps = 20;   // Applied steps at one scale that end a search.
   std::int32_t excuse_steps = 100;  // How long a bad loss with finite gradients is remembered.
   double max_norm = 0;              // 0: no clipping.
+  Tuning tuning{};
 };
 
 // Throws ConfigError. Appends a notice for each value that was rounded.

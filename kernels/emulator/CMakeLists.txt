@@ -5,6 +5,6 @@ set(sources ../cuda/tensor_list.cu ../../scaler/cuda/scaler.cu)
 set_source_files_properties(${sources} PROPERTIES LANGUAGE CXX)
 scalekeeper_library(scalekeeper_emulated emulated grid.cpp runtime.cpp ${sources})
 # CUDA code reads an array of 16-bit values through uint4, which nvcc allows.
-target_compile_options(scalekeeper_emulated PRIVATE -fno-strict-aliasing -Wno-unknown-pragmas
+target_compile_options(scalekeeper_emulated PUBLIC -fno-strict-aliasing -Wno-unknown-pragmas
                                                     $<$<CXX_COMPILER_ID:Clang>:-Wno-pass-failed>)
 target_link_libraries(scalekeeper_emulated PUBLIC scalekeeper::scalekeeper PRIVATE Boost::context)

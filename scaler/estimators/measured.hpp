@@ -13,9 +13,6 @@
 
 namespace scalekeeper::estimators {
 
-// A base-2 logarithm, in 4096ths of an octave. Integers make the host and the GPU decide alike.
-using Level = std::int32_t;
-inline constexpr Level octave = 4096;
 inline constexpr Level no_level = -1024 * octave;
 
 // A float's bits are a piecewise linear logarithm of it, never more than 0.09 octaves too low.
@@ -30,15 +27,15 @@ SCALEKEEPER_HD constexpr std::int32_t octaves_in(Level level) { return level >> 
 
 struct Measured {
   static constexpr Level fp16_edge = 16 * octave;
-  static constexpr Level margin = 5 * octave / 4;  // Between the envelope and the edge.
   static constexpr Level slack = octave / 4;       // Spare room that a raise needs, against jitter.
-  static constexpr Level rise = octave / 4;        // The most that one spike moves the envelope.
-  static constexpr Level decay = octave / 2048;    // Of the envelope, each step: the classic pace.
   static constexpr Level creep = octave / 4096;    // Of a lowered edge, each step.
   static constexpr std::int32_t max_drop = 12;     // Five of these span the default range.
   static constexpr std::int32_t min_wait = 32;     // Long enough for a search to settle.
   static constexpr std::int32_t max_wait = 4096;
   static constexpr std::int32_t wait_growth = 8;
+  // Steps past fp16's range after which the largest gradient is ignored, and the most that count.
+  static constexpr std::int32_t blind_from = 8;
+  static constexpr std::int32_t max_excess = blind_from + max_drop;
   static constexpr std::int32_t no_floor = -exponent_limit - 1;
 
   Level envelope = no_level;  // Of the largest unscaled gradient.
@@ -48,6 +45,7 @@ struct Measured {
   std::int32_t wait = min_wait;  // Applied steps between lifts of the ceiling.
   std::int32_t waited = 0;
   std::int32_t doubt = 0;            // Steps for which the visible maximum may not lower the scale.
+  std::int32_t excess = 0;           // Up one for each step past fp16's range, else down one.
   std::int32_t guarded = no_floor;   // The starting exponent, until a step has really overflowed.
   std::int32_t last_applied = exponent_limit;  // The exponent of the last applied step.
   std::int32_t overflows = 0;        // Since that step, up to `max_drop`.
@@ -58,8 +56,8 @@ struct Measured {
     return {.guarded = exponent};
   }
 
-  SCALEKEEPER_HD std::int32_t propose(const Observation& seen) {
-    if (seen.outcome == machine::Outcome::applied) return after_applied(seen);
+  SCALEKEEPER_HD std::int32_t propose(const Policy& policy, const Observation& seen) {
+    if (seen.outcome == machine::Outcome::applied) return after_applied(policy.tuning, seen);
     if (seen.outcome == machine::Outcome::overflowed) return after_overflow(seen);
     if (seen.outcome == machine::Outcome::vanished) {
       // Bad batches are likelier than so much unseen range, so try where the descent began.
@@ -79,6 +77,8 @@ struct Measured {
     overflows = lesser(overflows + 1, +max_drop);
     guarded = no_floor;
     waited = 0;
+    // The drop may hide this evidence, so it is worth a climb all the way back.
+    if (level_of(seen.peak) >= fp16_edge) excess = max_excess;
     // The rest of a burst teaches nothing: its batches may be NaN at any scale.
     if (first) ceiling = seen.exponent - 1;
     if (first && !seen.warmup) wait = lesser(wait * wait_growth, +max_wait);
@@ -87,7 +87,7 @@ struct Measured {
     return greater(seen.exponent - drop, (seen.exponent + too_low + 1) >> 1);
   }
 
-  SCALEKEEPER_HD std::int32_t after_applied(const Observation& seen) {
+  SCALEKEEPER_HD std::int32_t after_applied(const Tuning& tuning, const Observation& seen) {
     const bool after_burst = overflows > 1 && !seen.warmup;
     if (surprised && proven != no_level) edge = lesser(edge, proven);
     surprised = false;
@@ -97,28 +97,29 @@ struct Measured {
     if (seen.measured && seen.peak == 0) return seen.exponent;  // It says nothing about range.
 
     const Level level = seen.measured ? level_of(seen.peak) : no_level;
-    if (seen.measured) follow(level, seen.exponent);
+    const bool blind = !seen.measured || excess >= blind_from;
+    if (seen.measured) follow(tuning, level, seen.exponent);
     lift_ceiling(seen);
     // Up one octave at a time, so that a failure shows where the limit is. After a burst, straight
     // back to where it began.
     const std::int32_t reach =
         greater(seen.exponent, after_burst ? ceiling : lesser(ceiling, seen.exponent + 1));
-    const Level scaled_envelope = envelope + (seen.exponent * octave);
-    if (!seen.measured || (doubt > 0 && scaled_envelope >= fp16_edge)) return reach;
+    if (blind) return reach;
 
-    const Level room = edge - margin - scaled_envelope;
+    const Level room = edge - tuning.margin - envelope - (seen.exponent * octave);
     if (room < 0 && doubt == 0) {
       return greater(seen.exponent + octaves_in(room), lesser(seen.exponent, guarded));
     }
-    const Level spare = lesser(room, edge - margin - level) - slack;
+    const Level spare = lesser(room, edge - tuning.margin - level) - slack;
     return clamped(seen.exponent + octaves_in(spare), seen.exponent, reach);
   }
 
-  SCALEKEEPER_HD void follow(Level level, std::int32_t exponent) {
+  SCALEKEEPER_HD void follow(const Tuning& tuning, Level level, std::int32_t exponent) {
     const Level unscaled = level - (exponent * octave);
-    envelope = envelope == no_level ? unscaled : clamped(unscaled, envelope - decay, envelope + rise);
+    envelope = envelope == no_level ? unscaled : clamped(unscaled, envelope - tuning.decay, envelope + tuning.rise);
     // A value past fp16's range that did not overflow was never held in fp16.
     doubt = level >= fp16_edge ? max_wait : greater(doubt - 1, 0);
+    excess = clamped(excess + (level >= fp16_edge ? 1 : -1), 0, +max_excess);
     proven = lesser(greater(proven, level), +fp16_edge);
     edge = clamped(edge + creep, proven, +fp16_edge);
   }

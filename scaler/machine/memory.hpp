@@ -9,7 +9,7 @@
 namespace scalekeeper::machine {
 
 // What the checks of this step ask of the update. The worst check stands, and the worst is last.
-enum class Outcome : std::uint8_t { unchecked, applied, not_the_scale, vanished, overflowed };
+enum class Outcome : std::uint8_t { unchecked, applied, vanished, not_the_scale, overflowed };
 
 // One bit for each optimizer.
 using Optimizers = std::uint64_t;

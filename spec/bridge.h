@@ -1,0 +1,22 @@
+/* Lets Spin's verifier, which is C, run the C++ table. */
+#pragma once
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* The model's variables of the same names. */
+struct ModelView {
+  int scaling, lowest, first, highest, patience, measured, hysteresis, consecutive, settle, excuse_for;
+  int state, worst, cause, scale, hysteresis_left, calm, excuse, backed_off;
+  int descent[2]; /* NOLINT(*-c-arrays) */
+  int strikes[2]; /* NOLINT(*-c-arrays) */
+  int event, who, reason, overflow, tiny, bad_loss, excused_elsewhere, in_reduction, proposal;
+};
+
+/* Whether both back ends turn `before` into `after`, with at most one row open to the event. */
+int code_agrees(struct ModelView before, struct ModelView after);
+
+#ifdef __cplusplus
+}
+#endif
