@@ -37,12 +37,15 @@ void LineReader::inspect_start() {
     begin_ = 1;
   }
   // Logs hold backspaces, escapes and the odd run of NUL. Compressed data is one tenth controls.
-  const auto is_control = [](unsigned char c) { return c > 0 && c < 32 && (c < 7 || c > 13) && c != 27; };
+  const auto is_control = [](unsigned char c) {
+    return c > 0 && c < 32 && (c < 7 || c > 13) && c != 27;
+  };
   const auto text = std::string_view(buffer_.data(), end_);
   const std::size_t controls = std::ranges::count_if(text, is_control);
   const std::size_t nuls = std::ranges::count(text, '\0');
   if ((controls > 4 && controls > end_ / 32) || nuls > end_ * 2 / 5) {
-    throw InputError("it is a binary file, not text; unpack it if it is compressed, or save it as UTF-8");
+    throw InputError(
+        "it is a binary file, not text; unpack it if it is compressed, or save it as UTF-8");
   }
 }
 
@@ -66,7 +69,8 @@ std::optional<std::string_view> LineReader::next() {
   for (;;) {
     const std::size_t stop = std::min(next_lf_, next_cr_);
     if (stop - begin_ > line_limit) {
-      throw InputError(fmt::format("line {} is longer than the limit of 1 MiB", line_number_ + (on_new_line_ ? 1 : 0)));
+      throw InputError(fmt::format("line {} is longer than the limit of 1 MiB",
+                                   line_number_ + (on_new_line_ ? 1 : 0)));
     }
     if (stop == end_ && refill()) continue;
     if (begin_ == end_) return std::nullopt;

@@ -51,14 +51,20 @@ struct Axis {
     to = last_pixel;
   }
 
-  [[nodiscard]] double pixel(double value) const { return from + ((value - low) / (high - low) * (to - from)); }
+  [[nodiscard]] double pixel(double value) const {
+    return from + ((value - low) / (high - low) * (to - from));
+  }
 
   [[nodiscard]] std::vector<double> ticks(bool whole) const {
     const double rough = (high - low) / 6;
     const double unit = std::pow(10, std::floor(std::log10(rough)));
-    const double stride = std::max(unit * (rough > 5 * unit ? 10 : rough > 2 * unit ? 5 : 2), whole ? 1.0 : 0.0);
+    const double stride = std::max(unit * (rough > 5 * unit   ? 10
+                                           : rough > 2 * unit ? 5
+                                                              : 2),
+                                   whole ? 1.0 : 0.0);
     std::vector<double> all;
-    for (double n = std::ceil(low / stride); n * stride <= high; ++n) all.push_back((n * stride) + 0.0);
+    for (double n = std::ceil(low / stride); n * stride <= high; ++n)
+      all.push_back((n * stride) + 0.0);
     return all;
   }
 };
@@ -70,7 +76,8 @@ std::string trace_path(const Series& series, const Axis& x, const Axis& y) {
   double last = 0;
   std::pair<double, double> span;
   const auto close_column = [&] {
-    if (span.second - span.first > 0.2) path += fmt::format("V{:.1f}V{:.1f}V{:.1f}", span.first, span.second, last);
+    if (span.second - span.first > 0.2)
+      path += fmt::format("V{:.1f}V{:.1f}V{:.1f}", span.first, span.second, last);
   };
   for (const Point& point : series.points) {
     if (!drawable(point.x) || !drawable(point.y)) continue;
@@ -98,16 +105,22 @@ std::string mark_path(const Series& series, const Axis& x, const Axis& y) {
     marks.emplace(std::lround(x.pixel(point.x)), std::lround(ticks ? y.to : y.pixel(point.y)));
   }
   std::string path;
-  for (const auto& [column, row] : marks) path += fmt::format("M{} {}{}", column, row, ticks ? "v9" : "m-3-3l6 6m0-6l-6 6");
+  for (const auto& [column, row] : marks)
+    path += fmt::format("M{} {}{}", column, row, ticks ? "v9" : "m-3-3l6 6m0-6l-6 6");
   return path;
 }
 
 std::string stroke(const std::string& path, const std::string& colour, double width) {
-  return fmt::format(R"(<path d="{}" stroke="{}" stroke-width="{}" fill="none" stroke-linecap="round"/>)" "\n", path, colour, width);
+  return fmt::format(
+      R"(<path d="{}" stroke="{}" stroke-width="{}" fill="none" stroke-linecap="round"/>)"
+      "\n",
+      path, colour, width);
 }
 
 std::string label(double x, double y, std::string_view anchor, const std::string& markup) {
-  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)" "\n", x, y, anchor, markup);
+  return fmt::format(R"(<text x="{:.1f}" y="{:.1f}" text-anchor="{}">{}</text>)"
+                     "\n",
+                     x, y, anchor, markup);
 }
 
 void cover(const Panel& panel, Axis& axis, double Point::* coordinate) {
@@ -124,12 +137,15 @@ std::string draw(const Panel& panel, Axis x, double width) {
   x.place(left, width - right, 0.01);
   y.place(panel_height - bottom, top, 0.08);
 
-  std::string svg = label(left, top - 9, "start", R"(<tspan font-weight="bold">)" + xml(panel.title) + "</tspan>");
+  std::string svg = label(left, top - 9, "start",
+                          R"(<tspan font-weight="bold">)" + xml(panel.title) + "</tspan>");
   for (const double tick : y.ticks(panel.powers_of_two)) {
     svg += stroke(fmt::format("M{} {:.1f}H{}", x.from, y.pixel(tick), x.to), "#e4e4e4", 1);
-    svg += label(left - 6, y.pixel(tick) + 4, "end", fmt::format("{}{:.6g}", panel.powers_of_two ? "2^" : "", tick));
+    svg += label(left - 6, y.pixel(tick) + 4, "end",
+                 fmt::format("{}{:.6g}", panel.powers_of_two ? "2^" : "", tick));
   }
-  for (const double tick : x.ticks(/*whole=*/true)) svg += label(x.pixel(tick), y.from + 15, "middle", fmt::format("{:.10g}", tick));
+  for (const double tick : x.ticks(/*whole=*/true))
+    svg += label(x.pixel(tick), y.from + 15, "middle", fmt::format("{:.10g}", tick));
   svg += label((x.from + x.to) / 2, y.from + 30, "middle", xml(panel.x_label));
   svg += stroke(fmt::format("M{} {}V{}H{}", x.from, y.to, y.from, x.to), "#555", 1);
   for (const Series& series : panel.series) {
@@ -146,10 +162,13 @@ std::string legend(const std::vector<Panel>& panels) {
   double x = left;
   for (const Panel& panel : panels) {
     for (const Series& series : panel.series) {
-      if (series.label.empty() || series.points.empty() || !seen.insert(series.label).second) continue;
+      if (series.label.empty() || series.points.empty() || !seen.insert(series.label).second)
+        continue;
       const char* sample = series.style == Series::Style::crosses ? "m6-3l6 6m0-6l-6 6"
-                           : series.style == Series::Style::ticks ? "m9-4v9" : "h18";
-      svg += stroke(fmt::format("M{} 18{}", x, sample), series.colour, 2) + label(x + 24, 22, "start", xml(series.label));
+                           : series.style == Series::Style::ticks ? "m9-4v9"
+                                                                  : "h18";
+      svg += stroke(fmt::format("M{} 18{}", x, sample), series.colour, 2) +
+             label(x + 24, 22, "start", xml(series.label));
       x += 44 + (7.0 * static_cast<double>(series.label.size()));
     }
   }
@@ -164,7 +183,8 @@ std::string render_svg(const std::vector<Panel>& panels, int columns) {
   const double width = picture_width / columns;
   std::string svg = fmt::format(
       R"(<svg xmlns="http://www.w3.org/2000/svg" width="{0}" height="{1}" viewBox="0 0 {0} {1}" )"
-      R"(font-family="sans-serif" font-size="12" fill="#222"><rect width="100%" height="100%" fill="#fff"/>)" "\n",
+      R"(font-family="sans-serif" font-size="12" fill="#222"><rect width="100%" height="100%" fill="#fff"/>)"
+      "\n",
       picture_width, legend_height + (rows * panel_height));
   svg += legend(panels);
   Axis shared;
@@ -174,7 +194,8 @@ std::string render_svg(const std::vector<Panel>& panels, int columns) {
   for (int p = 0; p < count; ++p) {
     const int row = p / columns;
     svg += fmt::format("<g transform=\"translate({} {})\">\n{}</g>\n", (p % columns) * width,
-                       legend_height + (row * panel_height), draw(panels[p], panels[p].shares_x ? shared : Axis{}, width));
+                       legend_height + (row * panel_height),
+                       draw(panels[p], panels[p].shares_x ? shared : Axis{}, width));
   }
   return svg + "</svg>\n";
 }

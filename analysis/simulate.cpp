@@ -9,16 +9,23 @@ namespace scalekeeper::analysis {
 namespace {
 
 Config classic(double init_scale, double min_scale, int window, int hysteresis) {
-  return {.init_scale = init_scale, .min_scale = min_scale, .max_scale = 0x1p126,
-          .patience = 1'000'000'000, .growth_interval = window, .hysteresis = hysteresis};
+  return {.init_scale = init_scale,
+          .min_scale = min_scale,
+          .max_scale = 0x1p126,
+          .patience = 1'000'000'000,
+          .growth_interval = window,
+          .hysteresis = hysteresis};
 }
 
 }  // namespace
 
 Evidence Variant::evidence(const TraceRow& row, double scale) const {
-  if (scale >= overflow_scale(row) || row.grad_amax * scale > FLT_MAX) return Evidence::of(row.loss, {.positive_inf = 1, .first = {}});
+  if (scale >= overflow_scale(row) || row.grad_amax * scale > FLT_MAX)
+    return Evidence::of(row.loss, {.positive_inf = 1, .first = {}});
   const double norm = row.grad_norm * scale;
-  return Evidence::of(row.loss, {.sum_squares = norm * norm, .max_abs = static_cast<float>(row.grad_amax * scale), .first = {}});
+  return Evidence::of(row.loss, {.sum_squares = norm * norm,
+                                 .max_abs = static_cast<float>(row.grad_amax * scale),
+                                 .first = {}});
 }
 
 double Variant::overflow_scale(const TraceRow& row) const {
@@ -45,7 +52,8 @@ Replay replay(const Trace& trace, const Variant& variant, Config config, ReportS
     result.skipped += applied ? 0 : 1;
     flushed += applied ? row.flushed_share(std::ilogb(scale)) : 0;
   }
-  if (result.skipped < trace.size()) result.flushed_share = flushed / static_cast<double>(trace.size() - result.skipped);
+  if (result.skipped < trace.size())
+    result.flushed_share = flushed / static_cast<double>(trace.size() - result.skipped);
   result.cause = scaler.cause();
   return result;
 }
@@ -57,7 +65,8 @@ Totals total(const std::vector<Replay>& replays) {
     totals.skipped += each.skipped;
     sum += each.flushed_share.value_or(NAN);
   }
-  if (!std::isnan(sum) && !replays.empty()) totals.flushed_share = sum / static_cast<double>(replays.size());
+  if (!std::isnan(sum) && !replays.empty())
+    totals.flushed_share = sum / static_cast<double>(replays.size());
   return totals;
 }
 

@@ -37,7 +37,7 @@ struct Contender {
 std::vector<Contender> peers();
 
 struct Replay {
-  std::uint64_t skipped = 0;             // With every step after a failure.
+  std::uint64_t skipped = 0;            // With every step after a failure.
   std::optional<double> flushed_share;  // The mean over applied steps, if there was one.
   Cause cause = Cause::none;
   std::vector<std::int8_t> exponents;  // Of the scale that each step used.

@@ -24,18 +24,22 @@ struct Column {
   bool magnitude;
 };
 
-constexpr std::array columns{
-    Column{"loss", &TraceRow::loss, false},          Column{"grad_amax", &TraceRow::grad_amax, true},
-    Column{"grad_norm", &TraceRow::grad_norm, true}, Column{"backward_amax", &TraceRow::backward_amax, true},
-    Column{"u01", &TraceRow::u01, false},            Column{"u10", &TraceRow::u10, false},
-    Column{"u50", &TraceRow::u50, false}};
+constexpr std::array columns{Column{"loss", &TraceRow::loss, false},
+                             Column{"grad_amax", &TraceRow::grad_amax, true},
+                             Column{"grad_norm", &TraceRow::grad_norm, true},
+                             Column{"backward_amax", &TraceRow::backward_amax, true},
+                             Column{"u01", &TraceRow::u01, false},
+                             Column{"u10", &TraceRow::u10, false},
+                             Column{"u50", &TraceRow::u50, false}};
 
 using Cells = std::vector<std::string>;
 
 Cells split(std::string_view line, char separator) {
   const boost::escaped_list_separator<char> format("", std::string(1, separator), "\"");
   Cells cells;
-  for (const std::string& cell : boost::tokenizer<boost::escaped_list_separator<char>, std::string_view::const_iterator>(line, format)) {
+  for (const std::string& cell :
+       boost::tokenizer<boost::escaped_list_separator<char>, std::string_view::const_iterator>(
+           line, format)) {
     cells.push_back(boost::trim_copy_if(cell, [](char c) { return c == ' ' || c == '\t'; }));
   }
   while (!cells.empty() && cells.back().empty()) cells.pop_back();
@@ -49,7 +53,9 @@ class Header {
     for (const char separator : {',', ';', '\t', '|'}) {
       Cells names = split(boost::to_lower_copy(std::string(line)), separator);
       for (std::string& name : names) std::ranges::replace(name, ' ', '_');
-      const auto is_named = [&](const Column& column) { return std::ranges::count(names, column.name) > 0; };
+      const auto is_named = [&](const Column& column) {
+        return std::ranges::count(names, column.name) > 0;
+      };
       if (std::ranges::count_if(columns, is_named) >= 2) return Header(names, separator, number);
     }
     return std::nullopt;
@@ -60,16 +66,19 @@ class Header {
     Cells cells = split(line, separator_);
     if (cells.empty()) return std::nullopt;
     if (cells.size() > width_) {
-      throw InputError(fmt::format("line {} has {} values, but the header has {} columns", number, cells.size(), width_));
+      throw InputError(fmt::format("line {} has {} values, but the header has {} columns", number,
+                                   cells.size(), width_));
     }
     cells.resize(width_);
     TraceRow row{};
-    for (std::size_t c = 0; c < columns.size(); ++c) row.*columns[c].field = parse(cells[positions_[c]], columns[c], number);
+    for (std::size_t c = 0; c < columns.size(); ++c)
+      row.*columns[c].field = parse(cells[positions_[c]], columns[c], number);
     return row;
   }
 
  private:
-  Header(const Cells& names, char separator, std::uint64_t number) : separator_(separator), width_(names.size()) {
+  Header(const Cells& names, char separator, std::uint64_t number)
+      : separator_(separator), width_(names.size()) {
     for (std::size_t c = 0; c < columns.size(); ++c) {
       const auto count = std::ranges::count(names, columns[c].name);
       if (count != 1) {
@@ -80,7 +89,8 @@ class Header {
     }
   }
 
-  [[nodiscard]] double parse(const std::string& cell, const Column& column, std::uint64_t number) const {
+  [[nodiscard]] double parse(const std::string& cell, const Column& column,
+                             std::uint64_t number) const {
     std::string text = cell.substr(cell.starts_with('+') ? 1 : 0);
     // Spreadsheets that separate with semicolons write a decimal comma.
     if (separator_ == ';') std::ranges::replace(text, ',', '.');
@@ -95,7 +105,8 @@ class Header {
       rule = "0 or more";
     }
     if (rule == nullptr) return value;
-    throw InputError(fmt::format("line {}: {} is {:?}, but must be {}", number, column.name, cell.substr(0, 40), rule));
+    throw InputError(fmt::format("line {}: {} is {:?}, but must be {}", number, column.name,
+                                 cell.substr(0, 40), rule));
   }
 
   char separator_;
@@ -108,7 +119,8 @@ class Header {
 double TraceRow::flushed_share(int exponent) const {
   // Magnitudes below 2^-25 round to zero. log10 of the share is linear between the percentiles.
   const double above_u10 = -25.0 - exponent - u10;
-  const double slope = above_u10 < 0 ? 1 / std::max(u10 - u01, 0.01) : std::log10(5) / std::max(u50 - u10, 0.01);
+  const double slope =
+      above_u10 < 0 ? 1 / std::max(u10 - u01, 0.01) : std::log10(5) / std::max(u50 - u10, 0.01);
   return std::pow(10, std::min((above_u10 * slope) - 1, 0.0));
 }
 
@@ -122,13 +134,15 @@ Trace read_trace(std::istream& in) {
       if (lines.line_number() > header_within) break;
       header = Header::find(*line, lines.line_number());
     } else if (const std::optional<TraceRow> row = header->read(*line, lines.line_number())) {
-      if (trace.size() == row_limit) throw InputError("it has more than the limit of 20 million rows");
+      if (trace.size() == row_limit)
+        throw InputError("it has more than the limit of 20 million rows");
       trace.push_back(*row);
     }
   }
   if (!header) {
-    throw InputError("line 1: there is no header that names the columns loss, grad_amax, grad_norm, "
-                     "backward_amax, u01, u10 and u50");
+    throw InputError(
+        "line 1: there is no header that names the columns loss, grad_amax, grad_norm, "
+        "backward_amax, u01, u10 and u50");
   }
   if (trace.empty()) throw InputError("it has a header but no rows");
   return trace;

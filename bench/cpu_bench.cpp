@@ -63,7 +63,8 @@ void time_pass(benchmark::State& state, const Shape& shape, DType dtype, const J
   std::vector<Word> data(total * size_of(dtype) / sizeof(Word));
   std::vector<Word> masters(job.masters ? total : 0);
   constexpr std::size_t period = 1000;
-  for (std::size_t i = 0; i < period; ++i) scalar::store(dtype, data.data(), i, job.fill * std::sin(static_cast<float>(i)));
+  for (std::size_t i = 0; i < period; ++i)
+    scalar::store(dtype, data.data(), i, job.fill * std::sin(static_cast<float>(i)));
   for (std::size_t i = period / 2; i < data.size(); ++i) data[i] = data[i - (period / 2)];
 
   std::vector<Tensor> tensors;
@@ -75,7 +76,8 @@ void time_pass(benchmark::State& state, const Shape& shape, DType dtype, const J
   }
   // A written byte counts twice, as the CPU reads its cache line first.
   const bool in_place = job.pass != Pass::census && !job.masters;
-  const std::size_t bytes = sizeof(Word) * ((data.size() * (in_place ? 2 : 1)) + (masters.size() * 2));
+  const std::size_t bytes =
+      sizeof(Word) * ((data.size() * (in_place ? 2 : 1)) + (masters.size() * 2));
   const auto kernel = [&] { benchmark::DoNotOptimize(cpu::run(job.pass, tensors, -1)); };
   const auto plain = [&] {
     plain_loop(data, in_place);
@@ -88,20 +90,26 @@ void time_policy_step(benchmark::State& state) {
   Scaler scaler({.max_norm = 1});
   for ([[maybe_unused]] const auto turn : state) {
     const float peak = scaler.scale() / 8;
-    benchmark::DoNotOptimize(scaler.step(Evidence::of(2.5, {.sum_squares = 9 * peak * peak, .max_abs = peak, .first = {}})));
+    benchmark::DoNotOptimize(scaler.step(
+        Evidence::of(2.5, {.sum_squares = 9 * peak * peak, .max_abs = peak, .first = {}})));
   }
 }
 
 void register_all() {
   for (const Shape& shape : shapes()) {
-    for (const Job job : {Job{"census", Pass::census, 100, false}, {"census_all_nan", Pass::census, NAN, false},
-                          {"multiply", Pass::multiply, 100, false}, {"unscale", Pass::unscale, 100, false},
-                          {"unscale_to_masters", Pass::unscale, 100, true}, {"accumulate", Pass::accumulate, 100, true}}) {
+    for (const Job job : {Job{"census", Pass::census, 100, false},
+                          {"census_all_nan", Pass::census, NAN, false},
+                          {"multiply", Pass::multiply, 100, false},
+                          {"unscale", Pass::unscale, 100, false},
+                          {"unscale_to_masters", Pass::unscale, 100, true},
+                          {"accumulate", Pass::accumulate, 100, true}}) {
       for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
         if (job.masters && dtype == DType::fp32) continue;
         const std::string name = std::string(job.name) + "/" + shape.name + "/" + name_of(dtype);
         benchmark::RegisterBenchmark(name.c_str(), time_pass, shape, dtype, job)
-            ->UseManualTime()->Iterations(shape.counts.front() > 1'000'000 ? 25 : 300)->Unit(benchmark::kMicrosecond);
+            ->UseManualTime()
+            ->Iterations(shape.counts.front() > 1'000'000 ? 25 : 300)
+            ->Unit(benchmark::kMicrosecond);
       }
     }
   }

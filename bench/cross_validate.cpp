@@ -33,7 +33,8 @@ Scores score(const Trace& trace, const Policy& policy) {
       if (check.decision.apply()) scores[v].flushed += row.flushed_share(core.memory.exponent);
       core.update<machine::Msm>(policy);
     }
-    scores[v] = {static_cast<double>(core.skips), scores[v].flushed / static_cast<double>(core.steps - core.skips)};
+    scores[v] = {static_cast<double>(core.skips),
+                 scores[v].flushed / static_cast<double>(core.steps - core.skips)};
   }
   return scores;
 }
@@ -41,18 +42,22 @@ Scores score(const Trace& trace, const Policy& policy) {
 Score sum_without(const std::vector<Scores>& of_traces, std::size_t variant, std::size_t left_out) {
   Score sum;
   for (std::size_t t = 0; t < of_traces.size(); ++t) {
-    if (t != left_out) sum = {sum.skipped + of_traces[t][variant].skipped, sum.flushed + of_traces[t][variant].flushed};
+    if (t != left_out)
+      sum = {sum.skipped + of_traces[t][variant].skipped,
+             sum.flushed + of_traces[t][variant].flushed};
   }
   return sum;
 }
 
 // The worst figure, as a share of its target: 1/4 and 1.05 on plain, and 1/2 and 1.10 otherwise.
-double misfit(const std::vector<Scores>& ours, const std::vector<Scores>& peer, std::size_t left_out) {
+double misfit(const std::vector<Scores>& ours, const std::vector<Scores>& peer,
+              std::size_t left_out) {
   double worst = 0;
   for (std::size_t v = 0; v < variants.size(); ++v) {
     const Score a = sum_without(ours, v, left_out);
     const Score b = sum_without(peer, v, left_out);
-    worst = std::max({worst, a.skipped / b.skipped / (v == 0 ? 0.25 : 0.5), a.flushed / b.flushed / (v == 0 ? 1.05 : 1.1)});
+    worst = std::max({worst, a.skipped / b.skipped / (v == 0 ? 0.25 : 0.5),
+                      a.flushed / b.flushed / (v == 0 ? 1.05 : 1.1)});
   }
   return worst;
 }
@@ -68,12 +73,15 @@ void cross_validate(const std::vector<Trace>& traces) {
   std::vector<std::vector<Scores>> grid;
   for (const int quarters : {4, 5, 6, 7}) {
     for (const int rise : {8, 4, 2}) {
-      for (const int decay : {1024, 2048, 4096}) grid.push_back(score_all({.tuning = {quarters * octave / 4, octave / rise, octave / decay}}));
+      for (const int decay : {1024, 2048, 4096})
+        grid.push_back(
+            score_all({.tuning = {quarters * octave / 4, octave / rise, octave / decay}}));
     }
   }
   std::vector<Scores> held_out;
   for (std::size_t t = 0; t < traces.size(); ++t) {
-    held_out.push_back(std::ranges::min(grid, {}, [&](const auto& ours) { return misfit(ours, pytorch, t); })[t]);
+    held_out.push_back(
+        std::ranges::min(grid, {}, [&](const auto& ours) { return misfit(ours, pytorch, t); })[t]);
   }
   for (std::size_t v = 0; v < variants.size(); ++v) {
     const Score ours = sum_without(held_out, v, traces.size());

@@ -67,22 +67,29 @@ void time_job(benchmark::State& state, const Shape& shape, DType dtype, Job job)
     }
   };
   const auto plain = [&] {
-    cuda::launch(read_kernel, 8192, 256, nullptr, reinterpret_cast<const uint4*>(data.get()), bytes / 16, never.get());
+    cuda::launch(read_kernel, 8192, 256, nullptr, reinterpret_cast<const uint4*>(data.get()),
+                 bytes / 16, never.get());
   };
   const std::size_t passes = job == Job::step ? 2 : job == Job::step_with_clipping ? 3 : 1;
-  time_beside(state, bytes * passes, [&] { return seconds(kernel); },
-              [&] { return static_cast<double>(passes) * seconds(plain); });
+  time_beside(
+      state, bytes * passes, [&] { return seconds(kernel); },
+      [&] { return static_cast<double>(passes) * seconds(plain); });
 }
 
 void register_all() {
   std::vector<Shape> all = shapes();
   all.push_back({"64x16M", std::vector<std::size_t>(64, std::size_t{1} << 24)});
   for (const Shape& shape : all) {
-    for (const auto& [label, job] : {std::pair{"census", Job::census}, {"census_all_nan", Job::census_all_nan},
-                                     {"step", Job::step}, {"step_with_clipping", Job::step_with_clipping}}) {
+    for (const auto& [label, job] : {std::pair{"census", Job::census},
+                                     {"census_all_nan", Job::census_all_nan},
+                                     {"step", Job::step},
+                                     {"step_with_clipping", Job::step_with_clipping}}) {
       for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
         const std::string name = std::string(label) + "/" + shape.name + "/" + name_of(dtype);
-        benchmark::RegisterBenchmark(name.c_str(), time_job, shape, dtype, job)->UseManualTime()->Iterations(50)->Unit(benchmark::kMicrosecond);
+        benchmark::RegisterBenchmark(name.c_str(), time_job, shape, dtype, job)
+            ->UseManualTime()
+            ->Iterations(50)
+            ->Unit(benchmark::kMicrosecond);
       }
     }
   }

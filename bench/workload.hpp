@@ -21,9 +21,12 @@ inline std::vector<Shape> shapes() {
   constexpr std::size_t width = 768;
   Shape gpt2{"gpt2_124m", {50257 * width, 1024 * width, width, width}};
   for (int layer = 0; layer < 12; ++layer) {
-    for (const std::size_t rows : {1, 1, 3 * 768, 3, 768, 1, 1, 1, 4 * 768, 4, 4 * 768, 1}) gpt2.counts.push_back(rows * width);
+    for (const std::size_t rows : {1, 1, 3 * 768, 3, 768, 1, 1, 1, 4 * 768, 4, 4 * 768, 1})
+      gpt2.counts.push_back(rows * width);
   }
-  return {gpt2, {"256x32K", std::vector<std::size_t>(256, 32768)}, {"1000x256", std::vector<std::size_t>(1000, 256)}};
+  return {gpt2,
+          {"256x32K", std::vector<std::size_t>(256, 32768)},
+          {"1000x256", std::vector<std::size_t>(1000, 256)}};
 }
 
 inline const char* name_of(DType dtype) {
@@ -32,7 +35,8 @@ inline const char* name_of(DType dtype) {
 
 // Each callable runs once and returns its seconds. They take turns, so that both meet the same
 // machine. `of_plain` is the plain loop's median time over the kernel's.
-void time_beside(benchmark::State& state, std::size_t bytes, const auto& kernel, const auto& plain) {
+void time_beside(benchmark::State& state, std::size_t bytes, const auto& kernel,
+                 const auto& plain) {
   std::vector<double> ours;
   std::vector<double> theirs;
   for ([[maybe_unused]] const auto turn : state) {

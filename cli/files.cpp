@@ -14,7 +14,8 @@ namespace scalekeeper::cli {
 namespace {
 
 [[noreturn]] void fail(const std::string& path, std::string_view why) {
-  throw analysis::InputError(fmt::format("{}: {}", path == "-" ? "standard input" : analysis::printable(path), why));
+  throw analysis::InputError(
+      fmt::format("{}: {}", path == "-" ? "standard input" : analysis::printable(path), why));
 }
 
 }  // namespace
@@ -22,7 +23,8 @@ namespace {
 void read_file(const std::string& path, const std::function<void(std::istream&)>& read) {
   std::ifstream file;
   if (path != "-") {
-    if (std::error_code ignored; std::filesystem::is_directory(path, ignored)) fail(path, "it is a folder, not a file");
+    if (std::error_code ignored; std::filesystem::is_directory(path, ignored))
+      fail(path, "it is a folder, not a file");
     file.open(path, std::ios::binary);
     if (!file) fail(path, std::strerror(errno));
   }
@@ -35,7 +37,8 @@ void read_file(const std::string& path, const std::function<void(std::istream&)>
   }
 }
 
-void write_file(const std::string& path, const std::string& content, const std::vector<std::string>& inputs) {
+void write_file(const std::string& path, const std::string& content,
+                const std::vector<std::string>& inputs) {
   for (const std::string& input : inputs) {
     if (std::error_code ignored; std::filesystem::equivalent(path, input, ignored)) {
       fail(path, "it is also an input, and would be overwritten");
@@ -47,7 +50,8 @@ void write_file(const std::string& path, const std::string& content, const std::
 }
 
 void print_json(const nlohmann::ordered_json& json) {
-  fmt::print("{}\n", json.dump(2, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace));
+  fmt::print("{}\n",
+             json.dump(2, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace));
 }
 
 }  // namespace scalekeeper::cli

@@ -13,7 +13,8 @@ namespace scalekeeper::cli {
 void read_file(const std::string& path, const std::function<void(std::istream&)>& read);
 
 // Refuses to overwrite one of `inputs`.
-void write_file(const std::string& path, const std::string& content, const std::vector<std::string>& inputs);
+void write_file(const std::string& path, const std::string& content,
+                const std::vector<std::string>& inputs);
 
 void print_json(const nlohmann::ordered_json& json);
 

@@ -16,14 +16,20 @@ std::string must_be_svg(const std::string& path) {
 }
 
 CLI::App* add_simulate(CLI::App& app, SimulateOptions& options) {
-  CLI::App* command = app.add_subcommand("simulate", "Replay gradient traces through scalekeeper and four other scalers");
-  command->add_option("TRACE.csv", options.traces, "Traces, with one row for each step")->required();
+  CLI::App* command = app.add_subcommand(
+      "simulate", "Replay gradient traces through scalekeeper and four other scalers");
+  command->add_option("TRACE.csv", options.traces, "Traces, with one row for each step")
+      ->required();
   command->add_option("--variant", options.variant, "Only this variant (default: all three)")
       ->check(CLI::IsMember({"plain", "hidden", "capped"}));
-  command->add_option("--deepspeed-config", options.deepspeed_config, "Take scalekeeper's settings from a DeepSpeed JSON config");
-  command->add_option_function<double>("--init-scale", [&](double scale) { options.init_scale = scale; },
-                                       "Start scalekeeper at this scale");
-  command->add_option("--plot", options.plot, "Draw each scale under the overflow line")->type_name("FILE.svg")->check(must_be_svg);
+  command->add_option("--deepspeed-config", options.deepspeed_config,
+                      "Take scalekeeper's settings from a DeepSpeed JSON config");
+  command->add_option_function<double>(
+      "--init-scale", [&](double scale) { options.init_scale = scale; },
+      "Start scalekeeper at this scale");
+  command->add_option("--plot", options.plot, "Draw each scale under the overflow line")
+      ->type_name("FILE.svg")
+      ->check(must_be_svg);
   command->add_flag("--json", options.json, "Print JSON, with figures for each trace");
   return command;
 }

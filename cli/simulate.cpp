@@ -48,7 +48,8 @@ Json figures(Json head, const auto& of) {
 Json as_json(const std::vector<Result>& results, const std::vector<std::string>& paths) {
   Json all = Json::array();
   for (const Result& result : results) {
-    Json entry = figures({{"variant", result.variant->name}, {"scaler", result.scaler}}, total(result.replays));
+    Json entry = figures({{"variant", result.variant->name}, {"scaler", result.scaler}},
+                         total(result.replays));
     for (std::size_t t = 0; t < paths.size(); ++t) {
       const Replay& each = result.replays[t];
       Json trace = figures({{"trace", paths[t]}, {"steps", each.applied.size()}}, each);
@@ -69,26 +70,31 @@ void print_table(const std::vector<Result>& results, const std::vector<std::stri
       const Replay& each = result.replays[t];
       if (each.cause == Cause::none && each.flushed_share) continue;
       const std::string name = printable(std::filesystem::path(paths[t]).filename().string());
-      remarks += each.cause == Cause::none ? fmt::format("  never trains on {}", name)
-                                           : fmt::format("  fails on {} ({})", name, to_string(each.cause));
+      remarks += each.cause == Cause::none
+                     ? fmt::format("  never trains on {}", name)
+                     : fmt::format("  fails on {} ({})", name, to_string(each.cause));
     }
     const Totals totals = total(result.replays);
     fmt::print(row, result.variant->name, result.scaler, totals.skipped,
-               totals.flushed_share ? fmt::format("{:.2f}%", 100 * *totals.flushed_share) : "-", remarks);
+               totals.flushed_share ? fmt::format("{:.2f}%", 100 * *totals.flushed_share) : "-",
+               remarks);
   }
 }
 
 // The first variant's results. Ours is drawn last, on top.
-Panel panel_of(const std::vector<Result>& results, const Trace& trace, const std::string& path, std::size_t t) {
+Panel panel_of(const std::vector<Result>& results, const Trace& trace, const std::string& path,
+               std::size_t t) {
   constexpr std::array colours{"#0059b3", "#e69f00", "#009e73", "#cc79a7", "#8c6d46"};
   const Variant* variant = results.front().variant;
-  Panel panel{fmt::format("{} ({})", std::filesystem::path(path).stem().string(), variant->name), true};
+  Panel panel{fmt::format("{} ({})", std::filesystem::path(path).stem().string(), variant->name),
+              true};
   // Scales far above every scaler's would squash the picture, and say nothing.
   const Replay& own = results.front().replays[t];
   const double sky = *std::ranges::max_element(own.exponents) + 8;
   Series limit{"overflows from here", "#c4c4c4"};
   for (std::size_t s = 0; s < trace.size(); ++s) {
-    limit.points.push_back({static_cast<double>(s), std::min(std::log2(variant->overflow_scale(trace[s])), sky)});
+    limit.points.push_back(
+        {static_cast<double>(s), std::min(std::log2(variant->overflow_scale(trace[s])), sky)});
   }
   panel.series.push_back(limit);
   for (std::size_t r = colours.size(); r-- > 0;) {
@@ -122,7 +128,8 @@ int simulate(const SimulateOptions& options) {
     Trace trace;
     read_file(options.traces[t], [&](std::istream& in) { trace = read_trace(in); });
     for (std::size_t r = 0; r < results.size(); ++r) {
-      results[r].replays.push_back(replay(trace, *results[r].variant, contenders[r % contenders.size()].config));
+      results[r].replays.push_back(
+          replay(trace, *results[r].variant, contenders[r % contenders.size()].config));
       failed = failed || results[r].replays.back().cause != Cause::none;
     }
     if (!options.plot.empty()) panels.push_back(panel_of(results, trace, options.traces[t], t));

@@ -17,7 +17,8 @@ int main(int argc, char** argv) {
   // Every rank gets the same reports, so one of them prints.
   scalekeeper::Scaler scaler({}, rank == 0 ? scalekeeper::log_to_stderr() : nullptr);
   std::vector<float> shard(100 * static_cast<std::size_t>(rank));  // The first is empty.
-  const std::vector<scalekeeper::Tensor> gradients{{shard.data(), shard.size(), scalekeeper::DType::fp32, "weight"}};
+  const std::vector<scalekeeper::Tensor> gradients{
+      {shard.data(), shard.size(), scalekeeper::DType::fp32, "weight"}};
   std::vector<scalekeeper::Evidence> all(ranks);
   double norm = 0;
   try {
@@ -26,13 +27,15 @@ int main(int argc, char** argv) {
       shard.assign(shard.size(), loss * scaler.scale());
 
       const scalekeeper::Evidence mine = scaler.measure(loss, gradients).on_rank(rank);
-      MPI_Allgather(&mine, sizeof mine, MPI_BYTE, all.data(), sizeof mine, MPI_BYTE, MPI_COMM_WORLD);
+      MPI_Allgather(&mine, sizeof mine, MPI_BYTE, all.data(), sizeof mine, MPI_BYTE,
+                    MPI_COMM_WORLD);
       const scalekeeper::Decision decision = scaler.step(merge(all, scalekeeper::Layout::shards));
       if (decision.apply()) norm = decision.grad_norm;
     }
   } catch (const scalekeeper::TrainingFailed& failure) {
     std::printf("rank %d: last norm %.4f, stopped at step %d by rank %u\n", rank, norm,
-                static_cast<int>(failure.report().step), failure.report().evidence.findings.loss.rank);
+                static_cast<int>(failure.report().step),
+                failure.report().evidence.findings.loss.rank);
   }
   MPI_Finalize();
 }

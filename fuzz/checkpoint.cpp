@@ -17,8 +17,10 @@ std::string go_on(Scaler& scaler) {
   for (const float peak : {1e4F, INFINITY, 1e-9F, 9e4F, INFINITY, INFINITY, 0.0F, 1.0F}) {
     const float scale = scaler.scale();
     const bool failed = scaler.state() == State::failed;
-    const Decision decision = scaler.step(Evidence::of(2, {.sum_squares = peak, .max_abs = peak, .first = {}}));
-    require(!decision.apply() || (std::isfinite(peak) && decision.multiplier == 1 / scale), "applied_is_finite, same_scale_both_ways");
+    const Decision decision =
+        scaler.step(Evidence::of(2, {.sum_squares = peak, .max_abs = peak, .first = {}}));
+    require(!decision.apply() || (std::isfinite(peak) && decision.multiplier == 1 / scale),
+            "applied_is_finite, same_scale_both_ways");
     require(std::isfinite(peak) || scaler.scale() <= scale, "overflow_never_raises");
     require(scaler.scale() >= 0x1p-16 && scaler.scale() <= 0x1p32, "scale_in_bounds");
     require(!failed || decision.action == Action::failed, "failed_is_final");
@@ -54,7 +56,9 @@ void test_one(Bytes input) {
   const auto shallow = [](int depth, auto /*event*/, auto& /*parsed*/) { return depth < 12; };
   const auto json = nlohmann::json::parse(text, shallow, /*allow_exceptions=*/false);
   if (!json.contains("state")) return;
-  try_restoring(properties::sealed(json), std::array{Config{}, Config{.hysteresis = 2}, Config{.scaling = Scaling::none}}[input.size() % 3]);
+  try_restoring(properties::sealed(json),
+                std::array{Config{}, Config{.hysteresis = 2},
+                           Config{.scaling = Scaling::none}}[input.size() % 3]);
 }
 
 }  // namespace scalekeeper::fuzz

@@ -15,12 +15,14 @@ void scalekeeper::fuzz::test_one(Bytes input) {
     if (data.ConsumeBool()) *field = std::bit_cast<double>(data.ConsumeIntegral<std::uint64_t>());
   }
   for (auto* field : {&config.growth_interval, &config.hysteresis}) {
-    if (data.ConsumeBool()) *field = data.ConsumeIntegral<std::int64_t>() >> data.ConsumeIntegralInRange(0, 63);
+    if (data.ConsumeBool())
+      *field = data.ConsumeIntegral<std::int64_t>() >> data.ConsumeIntegralInRange(0, 63);
   }
   if (data.ConsumeBool()) config.patience = data.ConsumeIntegral<std::int32_t>();
   try {
     require_usable(config);
   } catch (const ConfigError& error) {
-    require(std::string_view(error.what()).find("but must be") != std::string_view::npos, error.what());
+    require(std::string_view(error.what()).find("but must be") != std::string_view::npos,
+            error.what());
   }
 }

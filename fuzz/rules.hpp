@@ -15,12 +15,13 @@ inline void require_rules(const properties::Scenario& scenario) {
 inline void require_usable(const Config& config) {
   using properties::Gradient;
   for (const std::string& notice : validate(config)) require_plain(notice);
-  require_rules({.config = config,
-                 .script = {{.times = 3, .batches = {{.level = 12}}},
-                            {.times = 5},
-                            {.times = 2, .batches = {{.loss = LossStatus::nan, .gradient = Gradient::nan}}},
-                            {.times = 12, .batches = {{.gradient = Gradient::inf}}},
-                            {.times = 2}}});
+  require_rules(
+      {.config = config,
+       .script = {{.times = 3, .batches = {{.level = 12}}},
+                  {.times = 5},
+                  {.times = 2, .batches = {{.loss = LossStatus::nan, .gradient = Gradient::nan}}},
+                  {.times = 12, .batches = {{.gradient = Gradient::inf}}},
+                  {.times = 2}}});
 }
 
 }  // namespace scalekeeper::fuzz

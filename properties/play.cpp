@@ -42,7 +42,8 @@ class Rank {
     Evidence evidence = batch.route == Route::one_pass      ? scaler_.unscale(loss, gradients)
                         : batch.route == Route::accumulated ? accumulate(loss, gradients)
                                                             : scaler_.measure(loss, gradients);
-    if (batch.route == Route::flag) evidence = Evidence::of_flag(evidence.findings.census.offenders() > 0, loss);
+    if (batch.route == Route::flag)
+      evidence = Evidence::of_flag(evidence.findings.census.offenders() > 0, loss);
     if (batch.in_reduction) evidence.before_reduction({});
     return evidence.on_rank(rank_);
   }
@@ -55,7 +56,8 @@ class Rank {
       check.cause = decision.cause;
       check.said_skipped = decision.action == Action::skip;
       if (decision.apply()) {
-        Tensor tensor{evidence.findings.unscaled ? masters_.data() : values_.data(), values_.size()};
+        Tensor tensor{evidence.findings.unscaled ? masters_.data() : values_.data(),
+                      values_.size()};
         cpu::multiply({&tensor, 1}, decision.multiplier);
         check.applied = static_cast<const float*>(tensor.data)[1];
         check.changed = true;
@@ -135,7 +137,8 @@ void play_batch(const Scenario& scenario, std::deque<Rank>& ranks, std::vector<H
   };
   std::vector<Evidence> all;
   for (std::uint32_t r = 0; r < scenario.ranks; ++r) {
-    const Loss loss = batch.loss == LossStatus::unknown ? Loss() : Loss(r == owner ? batch.loss_value() : 1);
+    const Loss loss =
+        batch.loss == LossStatus::unknown ? Loss() : Loss(r == owner ? batch.loss_value() : 1);
     all.push_back(ranks[r].measure(batch, loss, gradient_on(r)));
   }
   const Evidence evidence = merge(all, scenario.layout);
@@ -143,24 +146,33 @@ void play_batch(const Scenario& scenario, std::deque<Rank>& ranks, std::vector<H
     Check check = ranks[r].check(batch, evidence, aside);
     check.gradient = gradient_on(owner);
     // Another shard's own gradient is zero, so it shows nothing of the multiplier.
-    check.clip = gradient_on(r) == 0 ? 0 : std::min(scenario.config.max_norm.value_or(INFINITY) / (std::abs(check.gradient) + 1e-6), 1.0);
+    check.clip = gradient_on(r) == 0 ? 0
+                                     : std::min(scenario.config.max_norm.value_or(INFINITY) /
+                                                    (std::abs(check.gradient) + 1e-6),
+                                                1.0);
     histories[r].steps.back().checks.push_back(check);
   }
 }
 
-bool is_checkpoint(Aside aside) { return aside == Aside::checkpoint || aside == Aside::checkpoint_mid_step; }
+bool is_checkpoint(Aside aside) {
+  return aside == Aside::checkpoint || aside == Aside::checkpoint_mid_step;
+}
 
 std::vector<History> play_ranks(const Scenario& scenario, bool with_checkpoints) {
   std::deque<Rank> ranks;
   for (std::uint32_t r = 0; r < scenario.ranks; ++r) ranks.emplace_back(scenario.config, r);
   std::vector<History> histories(scenario.ranks, History{promises_of(scenario.config)});
   for (const Stretch& stretch : scenario.script) {
-    Aside aside = is_checkpoint(stretch.aside) && !with_checkpoints ? Aside::nothing : stretch.aside;
+    Aside aside =
+        is_checkpoint(stretch.aside) && !with_checkpoints ? Aside::nothing : stretch.aside;
     // Two steps after a failure show all there is to see.
     for (int time = 0, dead = 0; time < stretch.times && dead < 2; ++time, aside = Aside::nothing) {
-      for (std::uint32_t r = 0; r < scenario.ranks; ++r) histories[r].steps.push_back(ranks[r].begin_step(stretch, aside));
-      for (const Batch& batch : stretch.batches) play_batch(scenario, ranks, histories, batch, aside);
-      for (std::uint32_t r = 0; r < scenario.ranks; ++r) ranks[r].end_step(histories[r].steps.back());
+      for (std::uint32_t r = 0; r < scenario.ranks; ++r)
+        histories[r].steps.push_back(ranks[r].begin_step(stretch, aside));
+      for (const Batch& batch : stretch.batches)
+        play_batch(scenario, ranks, histories, batch, aside);
+      for (std::uint32_t r = 0; r < scenario.ranks; ++r)
+        ranks[r].end_step(histories[r].steps.back());
       dead += histories[0].steps.back().state_before == State::failed ? 1 : 0;
     }
   }
@@ -170,10 +182,12 @@ std::vector<History> play_ranks(const Scenario& scenario, bool with_checkpoints)
 }  // namespace
 
 Promises promises_of(const Config& config) {
-  validate(config);
   const bool dynamic = config.scaling == Scaling::dynamic;
-  const double start = config.scaling == Scaling::none ? 1 : std::exp2(std::round(std::log2(config.init_scale.value_or(0x1p16))));
-  const double low = dynamic ? std::exp2(std::ceil(std::log2(config.min_scale.value_or(0x1p-16)))) : start;
+  const double start = config.scaling == Scaling::none
+                           ? 1
+                           : std::exp2(std::round(std::log2(config.init_scale.value_or(0x1p16))));
+  const double low =
+      dynamic ? std::exp2(std::ceil(std::log2(config.min_scale.value_or(0x1p-16)))) : start;
   const double high = dynamic ? config.max_scale.value_or(0x1p32) : start;
   const std::int64_t descent = std::ilogb(high) - std::ilogb(low) + config.hysteresis.value_or(1);
   return {.min_scale = low,

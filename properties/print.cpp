@@ -34,7 +34,8 @@ class Fields {
 
 std::string source_of(const Config& config) {
   return Fields()
-      .add(config.scaling != Scaling::dynamic, "scaling", named(config.scaling, {"dynamic", "fixed", "none"}), "Scaling::")
+      .add(config.scaling != Scaling::dynamic, "scaling",
+           named(config.scaling, {"dynamic", "fixed", "none"}), "Scaling::")
       .add("init_scale", config.init_scale)
       .add("min_scale", config.min_scale)
       .add("max_scale", config.max_scale)
@@ -53,12 +54,15 @@ std::string source_of(const Batch& batch) {
   const Batch plain;
   return "Batch" +
          Fields()
-             .add(batch.loss != plain.loss, "loss", named(batch.loss, {"unknown", "finite", "inf", "nan"}), "LossStatus::")
-             .add(batch.gradient != plain.gradient, "gradient", named(batch.gradient, {"sound", "zero", "inf", "nan", "huge"}), "Gradient::")
+             .add(batch.loss != plain.loss, "loss",
+                  named(batch.loss, {"unknown", "finite", "inf", "nan"}), "LossStatus::")
+             .add(batch.gradient != plain.gradient, "gradient",
+                  named(batch.gradient, {"sound", "zero", "inf", "nan", "huge"}), "Gradient::")
              .add(batch.level != plain.level, "level", batch.level)
              .add(batch.hidden != 0, "hidden", batch.hidden)
              .add(batch.optimizer != 0, "optimizer", batch.optimizer)
-             .add(batch.route != plain.route, "route", named(batch.route, {"census", "one_pass", "flag", "accumulated"}), "Route::")
+             .add(batch.route != plain.route, "route",
+                  named(batch.route, {"census", "one_pass", "flag", "accumulated"}), "Route::")
              .add(batch.rank != 0, "rank", batch.rank)
              .add(batch.in_reduction, "in_reduction", true)
              .text();
@@ -67,7 +71,8 @@ std::string source_of(const Batch& batch) {
 std::string source_of(const Stretch& stretch) {
   std::vector<std::string> batches;
   for (const Batch& batch : stretch.batches) batches.push_back(source_of(batch));
-  const char* aside = named(stretch.aside, {"nothing", "checkpoint", "checkpoint_mid_step", "reset", "set_scale", "misuse"});
+  const char* aside = named(stretch.aside, {"nothing", "checkpoint", "checkpoint_mid_step", "reset",
+                                            "set_scale", "misuse"});
   return Fields()
       .add(true, "times", stretch.times)
       .add(true, "batches", fmt::format("{{{}}}", fmt::join(batches, ", ")))
@@ -78,23 +83,26 @@ std::string source_of(const Stretch& stretch) {
 
 std::string story_of(const Batch& batch) {
   const std::string sound =
-      fmt::format("a gradient of {:.3g} that overflows from a scale of 2^{}", std::ldexp(1.5, batch.level),
-                  16 - batch.level - batch.hidden);
-  return fmt::format("{} loss, and {}", named(batch.loss, {"no", "a finite", "an Inf", "a NaN"}),
-                     named(batch.gradient, {sound.c_str(), "a zero gradient", "an Inf gradient",
-                                            "a NaN gradient", "a gradient that is 3e38 once scaled"}));
+      fmt::format("a gradient of {:.3g} that overflows from a scale of 2^{}",
+                  std::ldexp(1.5, batch.level), 16 - batch.level - batch.hidden);
+  return fmt::format(
+      "{} loss, and {}", named(batch.loss, {"no", "a finite", "an Inf", "a NaN"}),
+      named(batch.gradient, {sound.c_str(), "a zero gradient", "an Inf gradient", "a NaN gradient",
+                             "a gradient that is 3e38 once scaled"}));
 }
 
 }  // namespace
 
 std::string to_source(const Scenario& scenario) {
   std::string script = "{";
-  for (const Stretch& stretch : scenario.script) script += fmt::format("\n    {},", source_of(stretch));
+  for (const Stretch& stretch : scenario.script)
+    script += fmt::format("\n    {},", source_of(stretch));
   return "Scenario" + Fields()
                           .add(true, "config", source_of(scenario.config))
                           .add(true, "script", script + "}")
                           .add(scenario.ranks > 1, "ranks", scenario.ranks)
-                          .add(scenario.ranks > 1, "layout", named(scenario.layout, {"shards", "replicas"}), "Layout::")
+                          .add(scenario.ranks > 1, "layout",
+                               named(scenario.layout, {"shards", "replicas"}), "Layout::")
                           .text();
 }
 
@@ -103,13 +111,17 @@ std::string to_story(const Scenario& scenario) {
   int step = 1;
   for (const Stretch& stretch : scenario.script) {
     if (stretch.aside != Aside::nothing) {
-      story += fmt::format("{}\n", named(stretch.aside, {"", "The scaler is saved, and a new one is restored from that.",
-                                "The scaler is saved and restored within the next step.", "The scaler is reset.",
-                                "The user sets the scale.", "The user makes calls out of order."}));
+      story += fmt::format(
+          "{}\n",
+          named(stretch.aside,
+                {"", "The scaler is saved, and a new one is restored from that.",
+                 "The scaler is saved and restored within the next step.", "The scaler is reset.",
+                 "The user sets the scale.", "The user makes calls out of order."}));
     }
     std::vector<std::string> batches;
     for (const Batch& batch : stretch.batches) batches.push_back(story_of(batch));
-    story += stretch.times == 1 ? fmt::format("Step {}", step) : fmt::format("Steps {} to {}", step, step + stretch.times - 1);
+    story += stretch.times == 1 ? fmt::format("Step {}", step)
+                                : fmt::format("Steps {} to {}", step, step + stretch.times - 1);
     story += fmt::format(": {}.\n", fmt::join(batches, "; "));
     step += stretch.times;
   }

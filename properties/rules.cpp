@@ -14,7 +14,8 @@ constexpr int excuse_steps = 100;
 constexpr int settle_steps = 20;
 
 bool all_applied(const Step& step) {
-  return std::ranges::all_of(step.checks, [](const Check& check) { return check.applied.has_value(); });
+  return std::ranges::all_of(step.checks,
+                             [](const Check& check) { return check.applied.has_value(); });
 }
 
 bool stopped(const Step& step) { return std::ranges::any_of(step.checks, &Check::stopped); }
@@ -31,11 +32,14 @@ Verdict applied_is_finite(const Trial& trial) {
 Verdict skip_changes_nothing(const Trial& trial) {
   Judge judge;
   return judge.each_check(trial.history, [&](const Step& /*step*/, const Check& check) {
-    const bool told_rightly = check.stopped || check.said_skipped.value_or(skipped(check)) == skipped(check);
+    const bool told_rightly =
+        check.stopped || check.said_skipped.value_or(skipped(check)) == skipped(check);
     if (check.applied && told_rightly) return;
     judge.expect(told_rightly && !check.changed, "{}",
-                 !told_rightly ? (check.applied ? "an applied step was said to be skipped" : "a skipped step was said to be applied")
-                               : "the step was skipped, but a weight or the optimizer's state changed");
+                 !told_rightly
+                     ? (check.applied ? "an applied step was said to be skipped"
+                                      : "a skipped step was said to be applied")
+                     : "the step was skipped, but a weight or the optimizer's state changed");
   });
 }
 
@@ -60,11 +64,13 @@ Verdict same_scale_both_ways(const Trial& trial) {
   Judge judge;
   return judge.each_check(trial.history, [&](const Step& step, const Check& check) {
     // Gradients that are not finite, or that fp32 holds only roughly, are other rules' business.
-    if (!check.applied || !std::isfinite(*check.applied) || check.gradient == 0 || overflows(check)) return;
+    if (!check.applied || !std::isfinite(*check.applied) || check.gradient == 0 || overflows(check))
+      return;
     const double due = check.gradient * check.clip;
     if (std::min(std::abs(due), check.clip / step.scale_before) < FLT_MIN) return;
     judge.expect(std::abs((*check.applied / due) - 1) < 1e-5,
-                 "the optimizer got a gradient of {:.6g} in place of {:.6g}, as the scale went from {} to {}",
+                 "the optimizer got a gradient of {:.6g} in place of {:.6g}, as the scale went "
+                 "from {} to {}",
                  *check.applied, due, step.scale_before, step.scale_after);
   });
 }
@@ -73,8 +79,8 @@ Verdict overflow_never_raises(const Trial& trial) {
   Judge judge;
   return judge.each_check(trial.history, [&](const Step& step, const Check& check) {
     if (!overflows(check) || check.applied) return;
-    judge.expect(!(step.scale_after > step.scale_before), "an overflow raised the scale from {} to {}",
-                 step.scale_before, step.scale_after);
+    judge.expect(!(step.scale_after > step.scale_before),
+                 "an overflow raised the scale from {} to {}", step.scale_before, step.scale_after);
   });
 }
 
@@ -90,14 +96,16 @@ Verdict bad_loss_keeps_scale(const Trial& trial) {
     bool blameless = warm && !all_applied(step);
     for (const Check& check : step.checks) {
       if (check.applied && bad_loss(check)) excuse = excuse_steps + 1;
-      if (!check.applied) blameless = blameless && bad_loss(check) && overflows(check) && excuse == 0;
+      if (!check.applied)
+        blameless = blameless && bad_loss(check) && overflows(check) && excuse == 0;
     }
     if (all_applied(step)) {
       warm = true;
       excuse = std::max(excuse - 1, 0);
     }
     if (!blameless) return;
-    const bool restarted = step.state_before == State::stable && step.state_after == State::searching;
+    const bool restarted =
+        step.state_before == State::stable && step.state_after == State::searching;
     judge.expect(step.scale_after == step.scale_before && !restarted,
                  "the loss was not finite, yet the scale went from {} to {}{}", step.scale_before,
                  step.scale_after, restarted ? " and the search began again" : "");
@@ -114,7 +122,9 @@ Verdict no_endless_skipping(const Trial& trial) {
       std::int64_t& run = runs[check.batch.optimizer];
       run = skipped(check) ? run + 1 : 0;
       if (run == 0) continue;
-      judge.expect(run <= limit, "{} steps in a row were skipped with no error, and the scale is {}", run, step.scale_after);
+      judge.expect(run <= limit,
+                   "{} steps in a row were skipped with no error, and the scale is {}", run,
+                   step.scale_after);
     }
   });
 }
@@ -136,7 +146,8 @@ Verdict no_false_failure(const Trial& trial) {
       if (failed || (run == 0 && !check.stopped)) continue;
       failed = check.stopped;
       judge.expect(!failed || run >= promises.patience,
-                   "it stopped after {} bad batches in a row, with a patience of {}", run, promises.patience);
+                   "it stopped after {} bad batches in a row, with a patience of {}", run,
+                   promises.patience);
     }
   });
 }
@@ -164,7 +175,8 @@ Verdict finds_a_scale(const Trial& trial) {
     const Batch& batch = step.checks.front().batch;
     const Step* previous = judge.index() > 0 ? &history.steps[judge.index() - 1] : nullptr;
     if (previous == nullptr || step.aside == Aside::reset || step.aside == Aside::set_scale ||
-        step.checks.size() > 1 || previous->checks.size() > 1 || previous->checks.front().batch != batch) {
+        step.checks.size() > 1 || previous->checks.size() > 1 ||
+        previous->checks.front().batch != batch) {
       const bool fair = step.checks.size() == 1 && !failed && !skipping[batch.optimizer] &&
                         has_usable_scale(batch, history.promises);
       searched = fair ? 0 : -1;
@@ -176,10 +188,12 @@ Verdict finds_a_scale(const Trial& trial) {
 
     // A scaler that shows no state has found a scale when it has applied enough steps in a row.
     calm = all_applied(step) ? calm + 1 : 0;
-    const bool found = step.state_after ? calm > 0 && step.state_after == State::stable : calm >= settle_steps;
+    const bool found =
+        step.state_after ? calm > 0 && step.state_after == State::stable : calm >= settle_steps;
     if (!found && !failed && ++searched < history.promises.search_limit) return;
     judge.expect(found, "a usable scale exists, but it {} at a scale of {}",
-                 failed ? "stopped" : fmt::format("had not settled after {} steps", searched), step.scale_after);
+                 failed ? "stopped" : fmt::format("had not settled after {} steps", searched),
+                 step.scale_after);
     searched = -1;
   });
 }
@@ -200,10 +214,12 @@ Verdict failed_is_final(const Trial& trial) {
 }
 
 bool same_outcome(const Check& a, const Check& b) {
-  return a.stopped == b.stopped && a.applied.has_value() == b.applied.has_value() && a.cause == b.cause;
+  return a.stopped == b.stopped && a.applied.has_value() == b.applied.has_value() &&
+         a.cause == b.cause;
 }
 
-Verdict same_decisions(const History& history, std::span<const History> others, const char* other_name) {
+Verdict same_decisions(const History& history, std::span<const History> others,
+                       const char* other_name) {
   Judge judge;
   return judge.each_step(history, [&](const Step& step) {
     for (const History& each : others) {
@@ -214,14 +230,16 @@ Verdict same_decisions(const History& history, std::span<const History> others, 
       const bool same_rest = std::ranges::equal(step.checks, other.checks, same_outcome) &&
                              step.state_after == other.state_after && step.reports == other.reports;
       judge.expect(same_scale && same_rest, "the scale is {}, against {} {}{}", step.scale_after,
-                   other.scale_after, other_name, same_rest ? "" : ", which decided or reported otherwise");
+                   other.scale_after, other_name,
+                   same_rest ? "" : ", which decided or reported otherwise");
     }
   });
 }
 
 Verdict resume_is_exact(const Trial& trial) {
   if (!trial.uninterrupted) return {};
-  return same_decisions(trial.history, {&*trial.uninterrupted, 1}, "in the run that was never restored");
+  return same_decisions(trial.history, {&*trial.uninterrupted, 1},
+                        "in the run that was never restored");
 }
 
 Verdict ranks_agree(const Trial& trial) {

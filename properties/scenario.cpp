@@ -7,7 +7,9 @@
 namespace scalekeeper::properties {
 namespace {
 
-double scale_between(Choose& choose, int low, int high) { return std::ldexp(1, choose.between(low, high)); }
+double scale_between(Choose& choose, int low, int high) {
+  return std::ldexp(1, choose.between(low, high));
+}
 
 Config generate_config(Choose& choose) {
   Config config;
@@ -38,8 +40,9 @@ Config generate_config(Choose& choose) {
 
 Batch generate_batch(Choose& choose) {
   Batch batch;
-  batch.gradient = choose.among({Gradient::sound, Gradient::sound, Gradient::sound, Gradient::sound,
-                                 Gradient::zero, Gradient::inf, Gradient::nan, Gradient::nan, Gradient::huge});
+  batch.gradient =
+      choose.among({Gradient::sound, Gradient::sound, Gradient::sound, Gradient::sound,
+                    Gradient::zero, Gradient::inf, Gradient::nan, Gradient::nan, Gradient::huge});
   const bool broken = batch.gradient == Gradient::inf || batch.gradient == Gradient::nan;
   if (choose.one_in(broken ? 2 : 10)) batch.loss = choose.among({LossStatus::nan, LossStatus::inf});
   if (batch.gradient == Gradient::sound) {

@@ -26,8 +26,10 @@ std::vector<Stretch> simpler(const Stretch& stretch) {
   for (int cut = stretch.times / 2; cut > 0; cut /= 2) all.emplace_back(stretch).times -= cut;
   if (stretch.aside != Aside::nothing) all.push_back({stretch.times, stretch.batches});
   for (std::size_t b = 0; b < stretch.batches.size(); ++b) {
-    if (stretch.batches.size() > 1) std::erase(all.emplace_back(stretch).batches, stretch.batches[b]);
-    for (const Batch& batch : simpler(stretch.batches[b])) all.emplace_back(stretch).batches[b] = batch;
+    if (stretch.batches.size() > 1)
+      std::erase(all.emplace_back(stretch).batches, stretch.batches[b]);
+    for (const Batch& batch : simpler(stretch.batches[b]))
+      all.emplace_back(stretch).batches[b] = batch;
   }
   return all;
 }
@@ -43,7 +45,8 @@ std::vector<Scenario> simpler(const Scenario& scenario) {
   if (scenario.ranks > 1) all.emplace_back(scenario).ranks = 1;
   if (scenario.config.max_norm) all.emplace_back(scenario).config.max_norm.reset();
   for (std::size_t s = 0; s < scenario.script.size(); ++s) {
-    for (const Stretch& stretch : simpler(scenario.script[s])) all.emplace_back(scenario).script[s] = stretch;
+    for (const Stretch& stretch : simpler(scenario.script[s]))
+      all.emplace_back(scenario).script[s] = stretch;
   }
   return all;
 }

@@ -20,7 +20,8 @@ void Accumulator::add(const Scaler& scaler, Loss loss, Tensors gradients) {
   if (!std::ranges::equal(gradients, masters_, [](const Tensor& tensor, const Tensor& master) {
         return tensor.master == master.data && tensor.count == master.count;
       })) {
-    throw UsageError("add() was given other masters than earlier in this step; call finish() first");
+    throw UsageError(
+        "add() was given other masters than earlier in this step; call finish() first");
   }
   Findings& all = evidence_.findings;
   const Census census = merge(all.census, cpu::accumulate(gradients, 1 / scaler.scale()));
@@ -35,7 +36,8 @@ Evidence Accumulator::finish(const Scaler& scaler) {
   const Census parts = evidence_.findings.census;
   const Census sums = cpu::census(masters_);
   const bool spoiled_later = parts.offenders() == 0 && sums.offenders() > 0;
-  Evidence evidence = spoiled_later ? Evidence::of(evidence_.findings.loss, sums, masters_) : evidence_;
+  Evidence evidence =
+      spoiled_later ? Evidence::of(evidence_.findings.loss, sums, masters_) : evidence_;
   evidence.before_reduction(parts);
   evidence.findings.census.max_abs = parts.max_abs;
   evidence.findings.census.sum_squares = sums.sum_squares * scaler.scale() * scaler.scale();

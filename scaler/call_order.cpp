@@ -8,8 +8,9 @@ namespace scalekeeper {
 
 void require_unchecked(machine::Optimizers checked, std::uint32_t optimizer) {
   if (optimizer >= max_optimizers) {
-    throw UsageError(fmt::format("optimizer is {}, but must be below {}; use a second scaler for more",
-                                 optimizer, max_optimizers));
+    throw UsageError(
+        fmt::format("optimizer is {}, but must be below {}; use a second scaler for more",
+                    optimizer, max_optimizers));
   }
   if ((checked & machine::bit(optimizer)) != 0) {
     throw UsageError(fmt::format(
@@ -20,7 +21,8 @@ void require_unchecked(machine::Optimizers checked, std::uint32_t optimizer) {
 
 void require_checked(machine::Optimizers checked) {
   if (checked == 0) {
-    throw UsageError("update() was called, but no optimizer was checked in this step; call check() first");
+    throw UsageError(
+        "update() was called, but no optimizer was checked in this step; call check() first");
   }
 }
 

@@ -121,7 +121,9 @@ class Reader {
     } else if constexpr (std::is_floating_point_v<T>) {
       return stored.is_number() && stored.get<double>() >= low && stored.get<double>() <= high;
     } else {
-      const auto fits = [&](auto n) { return std::cmp_less_equal(low, n) && std::cmp_less_equal(n, high); };
+      const auto fits = [&](auto n) {
+        return std::cmp_less_equal(low, n) && std::cmp_less_equal(n, high);
+      };
       if (stored.is_number_unsigned()) return fits(stored.get<std::uint64_t>());
       return stored.is_number_integer() && fits(stored.get<std::int64_t>());
     }
@@ -153,7 +155,8 @@ bool consistent(const Snapshot& snapshot) {
   const auto& [core, journal] = snapshot;
   const bool failed = core.state == State::failed;
   const bool in_step = journal.check_count > 0;
-  const machine::Optimizers known = ~machine::Optimizers{0} >> (max_optimizers - journal.optimizers);
+  const machine::Optimizers known =
+      ~machine::Optimizers{0} >> (max_optimizers - journal.optimizers);
   return failed == (core.memory.cause != Cause::none) &&
          core.memory.cause == journal.failure.record.decision.cause && !(failed && in_step) &&
          in_step == (core.memory.outcome != machine::Outcome::unchecked) &&
@@ -167,7 +170,11 @@ bool consistent(const Snapshot& snapshot) {
 std::string save(const Snapshot& snapshot) {
   Snapshot copy = snapshot;
   const Json state = Writer::of(copy);
-  return Json{{"format", format_name}, {"version", format_version}, {"crc32", checksum(state)}, {"state", state}}.dump();
+  return Json{{"format", format_name},
+              {"version", format_version},
+              {"crc32", checksum(state)},
+              {"state", state}}
+      .dump();
 }
 
 Snapshot load(std::string_view checkpoint, const Setup& setup) {
@@ -199,12 +206,14 @@ void adapt(Core& core, const Setup& setup) {
   if (memory.exponent != stored) memory.descending = memory.owed = 0;
   if (policy.scaling != Scaling::dynamic) {
     if (core.state == State::searching) core.state = State::stable;
-    if (memory.outcome > machine::Outcome::applied) memory.outcome = machine::Outcome::not_the_scale;
+    if (memory.outcome > machine::Outcome::applied)
+      memory.outcome = machine::Outcome::not_the_scale;
     memory.descending = memory.owed = 0;
   }
   if (memory.exponent != stored && policy.scaling != Scaling::none) {
-    setup.notify(0, fmt::format("the config does not allow the earlier scale of {}; using {}",
-                                double{power_of_two(stored)}, double{power_of_two(memory.exponent)}));
+    setup.notify(0,
+                 fmt::format("the config does not allow the earlier scale of {}; using {}",
+                             double{power_of_two(stored)}, double{power_of_two(memory.exponent)}));
   }
 }
 

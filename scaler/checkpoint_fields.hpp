@@ -80,7 +80,9 @@ void describe(auto& archive, Watch& watch) {
   archive.field("bad_loss_memory", watch.bad_loss_memory, count_limit);
 }
 
-void describe(auto& archive, std::int32_t& strikes) { archive.field("strikes", strikes, count_limit); }
+void describe(auto& archive, std::int32_t& strikes) {
+  archive.field("strikes", strikes, count_limit);
+}
 
 void describe(auto& archive, machine::Memory& memory) {
   archive.field("exponent", memory.exponent, -exponent_limit, exponent_limit);

@@ -80,7 +80,8 @@ struct Core {
   }
 
   template <class Backend>
-  SCALEKEEPER_HD Record check(const Policy& policy, std::uint32_t optimizer, const Findings& given) {
+  SCALEKEEPER_HD Record check(const Policy& policy, std::uint32_t optimizer,
+                              const Findings& given) {
     const float inverse_scale = power_of_two(-memory.exponent);
     const Findings found = audited(given, inverse_scale);
     const bool tiny = found.measured && found.census.max_abs < 0x1p-14F;
@@ -107,7 +108,8 @@ struct Core {
   SCALEKEEPER_HD Record update(const Policy& policy) {
     const estimators::Observation seen{memory.outcome, memory.exponent, state == State::warmup,
                                        all_measured, peak};
-    const machine::Update event{policy.measured ? measured.propose(policy, seen) : classic.propose(policy, seen)};
+    const machine::Update event{policy.measured ? measured.propose(policy, seen)
+                                                : classic.propose(policy, seen)};
     const Record record = send<Backend>(Record::Kind::update, policy, event);
     if (record.kind == Record::Kind::update) {
       ++steps;
@@ -120,7 +122,8 @@ struct Core {
   template <class Backend>
   SCALEKEEPER_HD Record reseed(const Policy& policy, std::int32_t exponent) {
     const Record record = send<Backend>(Record::Kind::reseed, policy, machine::Reseed{exponent});
-    if (record.kind == Record::Kind::reseed) measured = estimators::Measured::starting_at(memory.exponent);
+    if (record.kind == Record::Kind::reseed)
+      measured = estimators::Measured::starting_at(memory.exponent);
     return record;
   }
 
@@ -147,7 +150,8 @@ struct Core {
     return record;
   }
 
-  SCALEKEEPER_HD Decision decide(const Policy& policy, const Findings& found, float inverse_scale) const {
+  SCALEKEEPER_HD Decision decide(const Policy& policy, const Findings& found,
+                                 float inverse_scale) const {
     Decision decision{.action = state == State::failed          ? Action::failed
                                 : memory.reason == Reason::none ? Action::apply
                                                                 : Action::skip,

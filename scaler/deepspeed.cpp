@@ -18,9 +18,9 @@ using Json = nlohmann::json;
 using Keys = std::initializer_list<std::string_view>;
 
 // The last keys of each are DeepSpeed's own business, and have their effect there.
-const Keys fp16_keys = {"enabled", "loss_scale", "initial_scale_power", "loss_scale_window",
-                        "hysteresis", "consecutive_hysteresis", "min_loss_scale", "auto_cast",
-                        "fp16_master_weights_and_grads"};
+const Keys fp16_keys = {"enabled",           "loss_scale", "initial_scale_power",
+                        "loss_scale_window", "hysteresis", "consecutive_hysteresis",
+                        "min_loss_scale",    "auto_cast",  "fp16_master_weights_and_grads"};
 const Keys bf16_keys = {"enabled", "check_grad_overflow", "immediate_grad_update",
                         "bf16_master_weights_and_grads", "bf16_optimizer_states"};
 
@@ -44,7 +44,9 @@ class Section {
     }
   }
 
-  [[nodiscard]] bool is_auto(const char* key) const { return json_.contains(key) && json_[key] == "auto"; }
+  [[nodiscard]] bool is_auto(const char* key) const {
+    return json_.contains(key) && json_[key] == "auto";
+  }
 
   [[nodiscard]] bool has(const char* key) const {
     return json_.contains(key) && !json_[key].is_null() && !is_auto(key);
@@ -60,7 +62,8 @@ class Section {
   [[nodiscard]] std::optional<bool> truth(const char* key) const {
     const std::optional<std::string> text = word(key);
     if (!text) return std::nullopt;
-    if (text != "true" && text != "false" && text != "1" && text != "0") refuse(key, "true or false");
+    if (text != "true" && text != "false" && text != "1" && text != "0")
+      refuse(key, "true or false");
     return text == "true" || text == "1";
   }
 
@@ -75,13 +78,15 @@ class Section {
   [[nodiscard]] std::optional<std::int64_t> integer(const char* key) const {
     const std::optional<double> value = number(key);
     if (!value) return std::nullopt;
-    if (std::abs(*value) > 1e15 || *value != std::floor(*value)) refuse(key, "a whole number of up to 15 digits");
+    if (std::abs(*value) > 1e15 || *value != std::floor(*value))
+      refuse(key, "a whole number of up to 15 digits");
     return static_cast<std::int64_t>(*value);
   }
 
   [[noreturn]] void refuse(const char* key, std::string_view rule) const {
     const std::string value = json_[key].dump(-1, ' ', /*ensure_ascii=*/true);
-    throw ConfigError(fmt::format("{}{} is {}, but must be {}", prefix_, key, value.substr(0, 80), rule));
+    throw ConfigError(
+        fmt::format("{}{} is {}, but must be {}", prefix_, key, value.substr(0, 80), rule));
   }
 
  private:
@@ -118,7 +123,8 @@ void read_fp16(const Section& fp16, DeepSpeedConfig& result) {
   for (const char* key : {"initial_scale_power", "loss_scale_window", "hysteresis",
                           "consecutive_hysteresis", "min_loss_scale"}) {
     if (!fp16.has(key)) continue;
-    result.notices.push_back(fmt::format("fp16.{} has no effect, as fp16.loss_scale is not 0", key));
+    result.notices.push_back(
+        fmt::format("fp16.{} has no effect, as fp16.loss_scale is not 0", key));
   }
 }
 
@@ -130,10 +136,10 @@ void check_reduction(const Section& root, const char* key, std::string_view trai
     root.refuse(key, "fp16, bf16 or fp32");
   }
   if (type == "fp32" || (type == "fp16" && training == "fp16")) return;
-  notices.push_back(fmt::format(
-      "{} is {}, so {} gradients are reduced in {}, {}; set it to fp32", key, given ? type : "unset",
-      training, type,
-      type == "fp16" ? "where values above 65504 become Inf" : "which loses precision with each sum"));
+  notices.push_back(fmt::format("{} is {}, so {} gradients are reduced in {}, {}; set it to fp32",
+                                key, given ? type : "unset", training, type,
+                                type == "fp16" ? "where values above 65504 become Inf"
+                                               : "which loses precision with each sum"));
 }
 
 }  // namespace
@@ -148,7 +154,8 @@ DeepSpeedConfig read_deepspeed_config(std::string_view text) {
   bf16.require_known(bf16_keys);
   const bool in_fp16 = fp16.truth("enabled").value_or(false);
   const bool in_bf16 = bf16.truth("enabled").value_or(false);
-  if (in_fp16 && in_bf16) throw ConfigError("fp16.enabled and bf16.enabled are both true, but only one may be");
+  if (in_fp16 && in_bf16)
+    throw ConfigError("fp16.enabled and bf16.enabled are both true, but only one may be");
 
   DeepSpeedConfig result;
   result.config.vocabulary = Vocabulary::deepspeed;
@@ -162,7 +169,8 @@ DeepSpeedConfig read_deepspeed_config(std::string_view text) {
         "\"enabled\" is \"auto\", which means false unless a trainer has filled it in");
   }
   if (bf16.truth("check_grad_overflow") == false && in_bf16) {
-    result.notices.emplace_back("bf16.check_grad_overflow is false, but the check never switches off");
+    result.notices.emplace_back(
+        "bf16.check_grad_overflow is false, but the check never switches off");
   }
   const std::string_view training = in_fp16 ? "fp16" : in_bf16 ? "bf16" : "fp32";
   check_reduction(root, "communication_data_type", training, training, result.notices);

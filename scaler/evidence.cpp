@@ -40,7 +40,8 @@ Evidence merge(std::span<const Evidence> of_ranks, Layout layout) {
   if (of_ranks.empty()) throw std::invalid_argument("merge() needs the evidence of a rank or more");
   Evidence all = of_ranks.front();
   for (const Evidence& next : of_ranks.subspan(1)) {
-    if (next.findings.census.first.precedes(all.findings.census.first)) all.offender = next.offender;
+    if (next.findings.census.first.precedes(all.findings.census.first))
+      all.offender = next.offender;
     all.findings = merge(all.findings, next.findings, layout);
   }
   return all;

@@ -20,12 +20,14 @@ std::int32_t ceil_exponent(double value) {
 
 void require_scale(const char* key, double value) {
   if (!(value >= std::ldexp(1, -exponent_limit) && value <= std::ldexp(1, exponent_limit))) {
-    refuse(key, value, "between 2^-126 and 2^126, so that it and its reciprocal are normal in fp32");
+    refuse(key, value,
+           "between 2^-126 and 2^126, so that it and its reciprocal are normal in fp32");
   }
 }
 
 std::int32_t count(const char* key, std::int64_t value) {
-  if (value < 1 || value > count_limit) refuse(key, value, fmt::format("from 1 to {}", count_limit));
+  if (value < 1 || value > count_limit)
+    refuse(key, value, fmt::format("from 1 to {}", count_limit));
   return static_cast<std::int32_t>(value);
 }
 
@@ -74,7 +76,8 @@ class Resolver {
     const char* min_key = key("min_scale", "min_loss_scale");
     if (given(min_key, config_.min_scale)) {
       require_scale(min_key, *config_.min_scale);
-      policy_.min_exponent = rounded(min_key, *config_.min_scale, ceil_exponent(*config_.min_scale));
+      policy_.min_exponent =
+          rounded(min_key, *config_.min_scale, ceil_exponent(*config_.min_scale));
     }
     if (given("max_scale", config_.max_scale)) {
       require_scale("max_scale", *config_.max_scale);
@@ -98,8 +101,8 @@ class Resolver {
       policy_.init_exponent = nearest_exponent(name, start);
       if (dynamic && (start < min_scale() || start > max_scale())) {
         refuse(name, start,
-               fmt::format("between {} ({}) and max_scale ({})",
-                           key("min_scale", "min_loss_scale"), min_scale(), max_scale()));
+               fmt::format("between {} ({}) and max_scale ({})", key("min_scale", "min_loss_scale"),
+                           min_scale(), max_scale()));
       }
     }
     if (!dynamic) policy_.min_exponent = policy_.max_exponent = policy_.init_exponent;

@@ -50,7 +50,8 @@ Json parse_relaxed_json(std::string_view text) {
     if (depth > depth_limit) throw ConfigError("the config is nested deeper than the limit of 64");
     if (event == Json::parse_event_t::object_start) keys.emplace_back();
     if (event == Json::parse_event_t::object_end) keys.pop_back();
-    if (event == Json::parse_event_t::key && !keys.back().insert(parsed.get<std::string>()).second) {
+    if (event == Json::parse_event_t::key &&
+        !keys.back().insert(parsed.get<std::string>()).second) {
       throw ConfigError(fmt::format("the key {:?} appears twice in one section of the config",
                                     parsed.get<std::string>()));
     }

@@ -44,8 +44,13 @@ std::uint32_t optimizer_of(int who) { return who == 0 ? 0 : max_optimizers - 1; 
 
 // Every field comes from the model, so agreement on each transition is agreement on every run.
 Memory memory_of(const ModelView& view) {
-  constexpr std::array causes{Cause::none, Cause::none, Cause::none, Cause::nonfinite_loss,
-                              Cause::stuck_at_floor, Cause::nonfinite_gradients, Cause::reduction_overflow};
+  constexpr std::array causes{Cause::none,
+                              Cause::none,
+                              Cause::none,
+                              Cause::nonfinite_loss,
+                              Cause::stuck_at_floor,
+                              Cause::nonfinite_gradients,
+                              Cause::reduction_overflow};
   Memory memory{.exponent = view.scale,
                 .hysteresis_left = view.hysteresis_left,
                 .calm_steps = view.calm,
@@ -70,7 +75,9 @@ bool agrees(const Event& event, const ModelView& before, const ModelView& after)
 
   int open_rows = 0;
   mp::mp_for_each<mp::mp_iota_c<row_count>>([&](auto index) {
-    if (!row_accepts<mp::mp_at<Table, decltype(index)>>(event, static_cast<State>(before.state), {&policy, &start})) return;
+    if (!row_accepts<mp::mp_at<Table, decltype(index)>>(event, static_cast<State>(before.state),
+                                                        {&policy, &start}))
+      return;
     ++open_rows;
     tally.reached[index] = true;
   });
@@ -80,11 +87,15 @@ bool agrees(const Event& event, const ModelView& before, const ModelView& after)
     auto state = static_cast<State>(before.state);
     Memory memory = start;
     const bool accepted = Backend::process(event, state, {&policy, &memory});
-    if (accepted == (open_rows == 1) && state == static_cast<State>(after.state) && memory == expected) return true;
-    std::printf("lockstep: %s differs from the model on event %d in state %d\n", name, before.event, before.state);
+    if (accepted == (open_rows == 1) && state == static_cast<State>(after.state) &&
+        memory == expected)
+      return true;
+    std::printf("lockstep: %s differs from the model on event %d in state %d\n", name, before.event,
+                before.state);
     return false;
   };
-  if (open_rows > 1) std::printf("lockstep: guards overlap on event %d in state %d\n", before.event, before.state);
+  if (open_rows > 1)
+    std::printf("lockstep: guards overlap on event %d in state %d\n", before.event, before.state);
   return open_rows <= 1 && backend_agrees(Msm{}, "MSM") && backend_agrees(Walker{}, "the walker");
 }
 
@@ -99,5 +110,6 @@ int code_agrees(ModelView before, ModelView after) {
   if (before.event == 3) return on(Reseed{before.proposal});
   if (before.event == 4) return on(Reset{});
   if (before.overflow == 0) return on(Finite{optimizer, before.bad_loss != 0, before.tiny != 0});
-  return on(Overflow{optimizer, before.bad_loss != 0, before.excused_elsewhere != 0, before.in_reduction != 0});
+  return on(Overflow{optimizer, before.bad_loss != 0, before.excused_elsewhere != 0,
+                     before.in_reduction != 0});
 }

@@ -7,7 +7,8 @@ extern "C" {
 
 /* The model's variables of the same names. */
 struct ModelView {
-  int scaling, lowest, first, highest, patience, measured, hysteresis, consecutive, settle, excuse_for;
+  int scaling, lowest, first, highest, patience, measured, hysteresis, consecutive, settle,
+      excuse_for;
   int state, worst, cause, scale, hysteresis_left, calm, excuse, backed_off;
   int descent[2]; /* NOLINT(*-c-arrays) */
   int strikes[2]; /* NOLINT(*-c-arrays) */

@@ -16,16 +16,21 @@ namespace {
 
 template <class T>
 std::string name_of() {
-  return boost::replace_all_copy(boost::core::demangle(typeid(T).name()), "scalekeeper::machine::", "");
+  return boost::replace_all_copy(boost::core::demangle(typeid(T).name()),
+                                 "scalekeeper::machine::", "");
 }
 
 std::string words(none /*guard*/) { return ""; }
 
 template <class Fact>
-std::string words(Fact /*guard*/) { return name_of<Fact>(); }
+std::string words(Fact /*guard*/) {
+  return name_of<Fact>();
+}
 
 template <class Fact>
-std::string words(Not<Fact> /*guard*/) { return "not " + words(Fact{}); }
+std::string words(Not<Fact> /*guard*/) {
+  return "not " + words(Fact{});
+}
 
 template <class... Facts>
 std::string words(All<Facts...> /*guard*/) {
@@ -40,13 +45,15 @@ std::string page() {
     const State to = R::Target::id;
     const std::string event = name_of<typename R::Evt>();
     const std::string guard = words(typename R::Guard{});
-    if (from != to) arrows[{from, to}].push_back(guard.empty() ? event : fmt::format("{} [{}]", event, guard));
+    if (from != to)
+      arrows[{from, to}].push_back(guard.empty() ? event : fmt::format("{} [{}]", event, guard));
     rows += fmt::format("| {} | {} | {} | {} | {} |\n", to_string(from), event, guard,
                         name_of<typename R::Action>(), from != to ? to_string(to) : "");
   });
   std::string diagram;
   for (const auto& [ends, labels] : arrows) {
-    diagram += fmt::format("    {} --> {}: {}\n", to_string(ends.first), to_string(ends.second), fmt::join(labels, "<br>"));
+    diagram += fmt::format("    {} --> {}: {}\n", to_string(ends.first), to_string(ends.second),
+                           fmt::join(labels, "<br>"));
   }
   return fmt::format(R"(# The state machine
 
@@ -62,10 +69,13 @@ An event that no row accepts changes nothing.
 
 | State | Event | Guard | Action | Next state |
 | --- | --- | --- | --- | --- |
-{})", diagram, rows);
+{})",
+                     diagram, rows);
 }
 
 }  // namespace
 }  // namespace scalekeeper::machine
 
-int main() { std::fputs(scalekeeper::machine::page().c_str(), stdout); }  // NOLINT(*-exception-escape)
+int main() {
+  std::fputs(scalekeeper::machine::page().c_str(), stdout);
+}  // NOLINT(*-exception-escape)

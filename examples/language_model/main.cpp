@@ -32,7 +32,8 @@ struct Run {
 
 std::vector<std::size_t> draw(std::mt19937& random, std::string_view text, std::size_t count) {
   std::vector<std::size_t> positions(count);
-  for (std::size_t& position : positions) position = Model::context + (random() % (text.size() - Model::context));
+  for (std::size_t& position : positions)
+    position = Model::context + (random() % (text.size() - Model::context));
   return positions;
 }
 
@@ -44,15 +45,18 @@ float train(std::string_view text, const Run& run) {
   // Leaves out the changes of scale between skips, which the progress lines show.
   const auto print = [](const scalekeeper::Report& report) {
     using Kind = scalekeeper::Report::Kind;
-    if (report.kind != Kind::scale_change && report.kind != Kind::failure) std::printf("  %s\n", report.message().c_str());
+    if (report.kind != Kind::scale_change && report.kind != Kind::failure)
+      std::printf("  %s\n", report.message().c_str());
   };
-  scalekeeper::Scaler scaler({.scaling = run.scaled ? scalekeeper::Scaling::dynamic : scalekeeper::Scaling::none}, print);
+  scalekeeper::Scaler scaler(
+      {.scaling = run.scaled ? scalekeeper::Scaling::dynamic : scalekeeper::Scaling::none}, print);
 
   for (int step = 1; step <= steps; ++step) {
     if (run.break_forward && step == steps / 3) model.inflate_activations();
     const float loss = model.forward(text, draw(random, text, batch));
     if (step == 1 || step % 150 == 0) {
-      std::printf("step %4d  loss %.3f  scale %-10.10g  %s\n", step, loss, scaler.scale(), std::string(to_string(scaler.state())).c_str());
+      std::printf("step %4d  loss %.3f  scale %-10.10g  %s\n", step, loss, scaler.scale(),
+                  std::string(to_string(scaler.state())).c_str());
     }
     model.backward(scaler.scale());
     const scalekeeper::Decision decision = scaler.step(loss, gradients);
@@ -67,9 +71,12 @@ std::string read_text(const char* path) {
   std::ifstream file(path, std::ios::binary);
   std::string text(text_limit, '\0');
   text.resize(file.read(text.data(), text_limit).gcount());
-  if (!file.is_open() || file.bad()) throw std::runtime_error(std::string("cannot read the text: ") + std::strerror(errno));
-  if (text.size() < 100) throw std::runtime_error("the text is too short: it needs 100 bytes or more");
-  std::printf("Training on %s%zu bytes of text.\n", text.size() == text_limit ? "the first " : "", text.size());
+  if (!file.is_open() || file.bad())
+    throw std::runtime_error(std::string("cannot read the text: ") + std::strerror(errno));
+  if (text.size() < 100)
+    throw std::runtime_error("the text is too short: it needs 100 bytes or more");
+  std::printf("Training on %s%zu bytes of text.\n", text.size() == text_limit ? "the first " : "",
+              text.size());
   return text;
 }
 

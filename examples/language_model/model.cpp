@@ -16,10 +16,15 @@ Model::Model(bool half_precision) : half_precision_(half_precision) {
   const auto make = [&](const char* name, Eigen::Index rows, Eigen::Index columns, float spread) {
     std::normal_distribution<float> normal(0, spread);
     const Matrix zeros = Matrix::Zero(rows, columns);
-    return Parameter{name, Matrix::NullaryExpr(rows, columns, [&] { return normal(random); }),
-                     zeros.cast<Eigen::half>(), zeros, zeros, zeros};
+    return Parameter{name,
+                     Matrix::NullaryExpr(rows, columns, [&] { return normal(random); }),
+                     zeros.cast<Eigen::half>(),
+                     zeros,
+                     zeros,
+                     zeros};
   };
-  parameters_ = {make("embedding", width, vocabulary, 1), make("hidden", hidden_units, context * width, 0.1F),
+  parameters_ = {make("embedding", width, vocabulary, 1),
+                 make("hidden", hidden_units, context * width, 0.1F),
                  make("output", vocabulary, hidden_units, 0.02F)};
 }
 
@@ -63,7 +68,8 @@ float Model::forward(std::string_view text, std::span<const std::size_t> positio
 void Model::backward(float scale) {
   auto& [embedding, hidden, output] = parameters_;
   const Matrix d_logits = stored(error_ * (scale / global_batch));
-  const Matrix d_hidden = (hidden_.array() > 0).select(stored(stored(output.weight).transpose() * d_logits), 0);
+  const Matrix d_hidden =
+      (hidden_.array() > 0).select(stored(stored(output.weight).transpose() * d_logits), 0);
   const Matrix d_embedded = stored(stored(hidden.weight).transpose() * d_hidden);
   Matrix d_embedding = Matrix::Zero(width, vocabulary);
   for (Eigen::Index i = 0; i < std::ssize(inputs_); ++i) {
@@ -80,7 +86,8 @@ std::vector<scalekeeper::Tensor> Model::gradients() {
   for (Parameter& each : parameters_) {
     const auto count = static_cast<std::size_t>(each.weight.size());
     if (half_precision_) {
-      tensors.push_back({each.half_gradient.data(), count, DType::fp16, each.name, each.gradient.data()});
+      tensors.push_back(
+          {each.half_gradient.data(), count, DType::fp16, each.name, each.gradient.data()});
     } else {
       tensors.push_back({each.gradient.data(), count, DType::fp32, each.name});
     }
@@ -90,7 +97,8 @@ std::vector<scalekeeper::Tensor> Model::gradients() {
 
 void Model::update(float learning_rate) {
   ++updates_;
-  const auto rate = static_cast<float>(learning_rate * std::sqrt(1 - std::pow(0.99, updates_)) / (1 - std::pow(0.9, updates_)));
+  const auto rate = static_cast<float>(learning_rate * std::sqrt(1 - std::pow(0.99, updates_)) /
+                                       (1 - std::pow(0.9, updates_)));
   for (Parameter& each : parameters_) {
     each.mean = 0.9F * each.mean + 0.1F * each.gradient;
     each.variance = 0.99F * each.variance + 0.01F * each.gradient.cwiseAbs2();

@@ -47,7 +47,8 @@ HWY_INLINE FloatVec widen_fp16(hn::Vec<Halves> bits) {
   const WordVec tiny =
       hn::BitCast(d, hn::Mul(hn::ConvertTo(Floats(), abs), hn::Set(Floats(), 0x1p-24F)));
   WordVec result = hn::IfThenElse(hn::Lt(abs, hn::Set(d, 0x0400)), tiny, normal);
-  result = hn::Or(result, hn::IfThenElseZero(hn::Gt(abs, hn::Set(d, 0x7bff)), hn::Set(d, 0x7f800000)));
+  result =
+      hn::Or(result, hn::IfThenElseZero(hn::Gt(abs, hn::Set(d, 0x7bff)), hn::Set(d, 0x7f800000)));
   return hn::BitCast(Floats(), hn::Or(result, hn::ShiftLeft<16>(hn::Xor(wide, abs))));
 }
 

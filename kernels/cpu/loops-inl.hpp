@@ -164,7 +164,8 @@ HWY_INLINE std::uint64_t write(const Tensor& block, void* destination, float mul
       if constexpr (Adding) {
         result = hn::Add(result, load_floats<To>(destination, step + i));
         const auto overflowed = hn::AndNot(hn::IsFinite(result), hn::IsFinite(value));
-        overflows = hn::Sub(overflows, hn::VecFromMask(Words(), hn::RebindMask(Words(), overflowed)));
+        overflows =
+            hn::Sub(overflows, hn::VecFromMask(Words(), hn::RebindMask(Words(), overflowed)));
       }
       store_floats<To>(result, destination, step + i);
     }

@@ -63,7 +63,8 @@ class SliceRunner {
     const bool in_place = tail.master == nullptr;
     std::memcpy(values.data(), tail.data, tail.count * sizeof(Value));
     if (pass_ == Pass::accumulate) std::copy_n(tail.master, tail.count, master.begin());
-    run_block<Type>({values.data(), step_values, Type, {}, in_place ? nullptr : master.data()}, place);
+    run_block<Type>({values.data(), step_values, Type, {}, in_place ? nullptr : master.data()},
+                    place);
     if (pass_ == Pass::census) return;
     if (in_place) {
       std::memcpy(tail.data, values.data(), tail.count * sizeof(Value));
@@ -112,10 +113,9 @@ class SliceRunner {
   template <DType Type>
   [[nodiscard]] std::size_t first_offender(const Tensor& block, float limit) const {
     for (std::size_t i = 0;; i += hn::Lanes(Floats())) {
-      const FloatVec result =
-          pass_ == Pass::accumulate
-              ? load_floats<DType::fp32>(block.master, i)
-              : hn::Mul(load_floats<Type>(block.data, i), hn::Set(Floats(), multiplier_));
+      const FloatVec result = pass_ == Pass::accumulate ? load_floats<DType::fp32>(block.master, i)
+                                                        : hn::Mul(load_floats<Type>(block.data, i),
+                                                                  hn::Set(Floats(), multiplier_));
       const auto fine = hn::Le(hn::Abs(result), hn::Set(Floats(), limit));
       if (!hn::AllTrue(Floats(), fine)) return i + hn::FindFirstTrue(Floats(), hn::Not(fine));
     }

@@ -106,7 +106,8 @@ __global__ void __launch_bounds__(block_threads)
   for (std::uint32_t s = find_segment(segments, segment_count, chunk); chunk < end_chunk; ++s) {
     const Segment segment = segments[s];
     const std::uint64_t begin = (chunk - segment.first_chunk) * chunk_values;
-    const std::uint64_t end = lesser((end_chunk - segment.first_chunk) * chunk_values, segment.count);
+    const std::uint64_t end =
+        lesser((end_chunk - segment.first_chunk) * chunk_values, segment.count);
     with_type(segment.dtype,
               [&]<DType Type>() { run_span<Kind, Type>(census, segment, begin, end, multiplier); });
     chunk = segment.first_chunk + chunks_in(end);

@@ -67,8 +67,8 @@ void TensorList::rebind(Tensors tensors, cudaStream_t stream) {
     const Tensor& tensor = tensors_[t] = tensors[t];
     tensors_[t].name = (*names_)[t];
     if (tensor.count == 0) continue;
-    batch.segments[held++] = {tensor.data, tensor.master, tensor.count,
-                              chunk_count_, t, tensor.dtype};
+    batch.segments[held++] = {tensor.data, tensor.master, tensor.count, chunk_count_,
+                              t,           tensor.dtype};
     chunk_count_ += chunks_in(tensor.count);
     if (held == batch_capacity) flush();
   }

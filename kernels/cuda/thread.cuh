@@ -145,9 +145,8 @@ __device__ __forceinline__ void count(Census& census, const float (&values)[Coun
 
 // Runs the pass on `Count` neighbouring values, which the caller has loaded from `index`.
 template <Pass Kind, DType Type, unsigned Count>
-__device__ __forceinline__ void process(Census& census, const Segment& segment,
-                                        std::uint64_t index, const float (&values)[Count],
-                                        float multiplier) {
+__device__ __forceinline__ void process(Census& census, const Segment& segment, std::uint64_t index,
+                                        const float (&values)[Count], float multiplier) {
   const bool in_place = Kind != Pass::accumulate && segment.master == nullptr;
   // A master need not share the alignment of its source.
   const bool master_aligned =

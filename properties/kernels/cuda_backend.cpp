@@ -15,7 +15,8 @@ Census run_in_place(Pass pass, Tensors tensors, float multiplier) {
 Census run_on_copy(Pass pass, Tensors tensors, float multiplier, std::span<std::byte> memory) {
   const auto device = cuda::allocate<std::byte>(memory.size());
   const auto moved = [&](void* host) -> void* {
-    return host != nullptr ? device.get() + (static_cast<std::byte*>(host) - memory.data()) : nullptr;
+    return host != nullptr ? device.get() + (static_cast<std::byte*>(host) - memory.data())
+                           : nullptr;
   };
   std::vector<Tensor> on_device(tensors.begin(), tensors.end());
   for (Tensor& tensor : on_device) {
@@ -34,7 +35,8 @@ Backend cuda_backend() {
   // The emulator can work on host memory, where the sanitizer guards each buffer.
   return {emulated ? "emulated_cuda" : "gpu",
           [](Pass pass, Tensors tensors, float multiplier, std::span<std::byte> memory) {
-            return emulated ? run_in_place(pass, tensors, multiplier) : run_on_copy(pass, tensors, multiplier, memory);
+            return emulated ? run_in_place(pass, tensors, multiplier)
+                            : run_on_copy(pass, tensors, multiplier, memory);
           },
           why_no_gpu()};
 }

@@ -14,7 +14,8 @@ Backend reference_backend() {
 std::vector<Backend> cpu_backends() {
   std::vector<Backend> backends;
   for (const std::int64_t target : hwy::SupportedAndGeneratedTargets()) {
-    backends.push_back({hwy::TargetName(target), [target](Pass pass, Tensors tensors, float multiplier, std::span<std::byte>) {
+    backends.push_back({hwy::TargetName(target), [target](Pass pass, Tensors tensors,
+                                                          float multiplier, std::span<std::byte>) {
                           hwy::SetSupportedTargetsForTest(target);
                           const Census census = cpu::run(pass, tensors, multiplier);
                           hwy::SetSupportedTargetsForTest(0);

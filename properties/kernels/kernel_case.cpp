@@ -57,15 +57,18 @@ KernelResult run_case(const Backend& backend, const KernelCase& input) {
   std::vector<Tensor> tensors;
   auto buffer = buffers.begin();
   for (const TensorCase& given : input.tensors) {
-    Tensor& tensor = tensors.emplace_back(Tensor{&memory[buffer++->offset], given.bits.size(), given.dtype});
-    for (std::size_t i = 0; i < tensor.count; ++i) scalar::store_bits(given.dtype, tensor.data, i, given.bits[i]);
+    Tensor& tensor =
+        tensors.emplace_back(Tensor{&memory[buffer++->offset], given.bits.size(), given.dtype});
+    for (std::size_t i = 0; i < tensor.count; ++i)
+      scalar::store_bits(given.dtype, tensor.data, i, given.bits[i]);
     if (!given.master) continue;
     tensor.master = reinterpret_cast<float*>(&memory[buffer++->offset]);
     std::fill_n(tensor.master, tensor.count, *given.master);
   }
 
   ASAN_POISON_MEMORY_REGION(memory.data(), size);
-  for ([[maybe_unused]] const Buffer& each : buffers) ASAN_UNPOISON_MEMORY_REGION(&memory[each.offset], each.bytes());
+  for ([[maybe_unused]] const Buffer& each : buffers)
+    ASAN_UNPOISON_MEMORY_REGION(&memory[each.offset], each.bytes());
   KernelResult result{backend.run(input.pass, tensors, input.multiplier, memory), {}};
   ASAN_UNPOISON_MEMORY_REGION(memory.data(), size);
 
@@ -79,14 +82,16 @@ KernelResult run_case(const Backend& backend, const KernelCase& input) {
     }
     std::ranges::fill(memory.subspan(each.offset, each.bytes()), poison);
   }
-  result.surroundings_intact = memory[0] == poison && std::memcmp(memory.data(), &memory[1], size - 1) == 0;
+  result.surroundings_intact =
+      memory[0] == poison && std::memcmp(memory.data(), &memory[1], size - 1) == 0;
   return result;
 }
 
 std::string difference(const Census& got, const Census& expected) {
   Census exact = got;
   exact.sum_squares = expected.sum_squares;
-  if (exact == expected && std::abs(got.norm() - expected.norm()) <= 1e-5 * expected.norm()) return "";
+  if (exact == expected && std::abs(got.norm() - expected.norm()) <= 1e-5 * expected.norm())
+    return "";
   return fmt::format("the census is ({}), not ({})", describe(got), describe(expected));
 }
 
@@ -104,11 +109,13 @@ std::string difference_from_reference(const Backend& backend, const KernelCase& 
 }
 
 std::ostream& operator<<(std::ostream& out, const KernelCase& input) {
-  out << fmt::format("KernelCase{{Pass{{{}}}, {:a}F, {{", static_cast<int>(input.pass), input.multiplier);
+  out << fmt::format("KernelCase{{Pass{{{}}}, {:a}F, {{", static_cast<int>(input.pass),
+                     input.multiplier);
   for (const TensorCase& tensor : input.tensors) {
-    out << fmt::format("\n  {{DType{{{}}}, {{{:#x}}}, {}, {}, {}}},", static_cast<int>(tensor.dtype),
-                       fmt::join(tensor.bits, ", "), tensor.skew,
-                       tensor.master ? fmt::format("{:a}F", *tensor.master) : "{}", tensor.master_skew);
+    out << fmt::format("\n  {{DType{{{}}}, {{{:#x}}}, {}, {}, {}}},",
+                       static_cast<int>(tensor.dtype), fmt::join(tensor.bits, ", "), tensor.skew,
+                       tensor.master ? fmt::format("{:a}F", *tensor.master) : "{}",
+                       tensor.master_skew);
   }
   return out << "}}";
 }

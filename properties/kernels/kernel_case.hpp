@@ -19,8 +19,8 @@ namespace scalekeeper::properties {
 struct TensorCase {
   DType dtype = DType::fp32;
   std::vector<std::uint32_t> bits{};
-  std::size_t skew = 0;                // Elements past a 64-byte boundary.
-  std::optional<float> master{};       // What each value of the master holds at first.
+  std::size_t skew = 0;           // Elements past a 64-byte boundary.
+  std::optional<float> master{};  // What each value of the master holds at first.
   std::size_t master_skew = 0;
 };
 

@@ -26,7 +26,8 @@ void settles_against_an_adversary(Config config, int settle_steps) {
     const Census census{.positive_inf = overflow ? 1U : 0U,
                         .max_abs = std::ldexp(scale, 15 - usable - hidden - noise.between(0, 3)),
                         .first = {}};
-    const bool applied = scaler.step(flag_only ? Evidence::of_flag(overflow) : Evidence::of(1, census)).apply();
+    const bool applied =
+        scaler.step(flag_only ? Evidence::of_flag(overflow) : Evidence::of(1, census)).apply();
     since_overflow = overflow ? 0 : since_overflow + 1;
     calm += applied ? 1 : 0;
     if (calm < settle_steps && scaler.scale() != scale) calm = 0;

@@ -25,7 +25,8 @@ KernelCase any_case() {
   return *arbitrary([](Choose& choose) { return generate_kernel_case(choose, 40000); }, smaller);
 }
 
-std::vector<std::uint32_t> joined(std::vector<std::uint32_t> a, const std::vector<std::uint32_t>& b) {
+std::vector<std::uint32_t> joined(std::vector<std::uint32_t> a,
+                                  const std::vector<std::uint32_t>& b) {
   a.insert(a.end(), b.begin(), b.end());
   return a;
 }
@@ -33,7 +34,8 @@ std::vector<std::uint32_t> joined(std::vector<std::uint32_t> a, const std::vecto
 using KernelProperty = OnBackend;
 
 TEST_P(KernelProperty, EqualsTheReference) {
-  EXPECT_TRUE(rc::check([&] { RC_ASSERT(difference_from_reference(GetParam(), any_case()) == ""); }));
+  EXPECT_TRUE(
+      rc::check([&] { RC_ASSERT(difference_from_reference(GetParam(), any_case()) == ""); }));
 }
 
 TEST_P(KernelProperty, IsUnchangedBySplittingAndRealigning) {
@@ -41,7 +43,9 @@ TEST_P(KernelProperty, IsUnchangedBySplittingAndRealigning) {
     KernelCase whole = any_case();
     RC_PRE(!whole.tensors.empty());
     whole.tensors.resize(1);
-    const auto cut = *rc::gen::resize(rc::kNominalSize, rc::gen::inRange<std::ptrdiff_t>(0, std::ssize(whole.tensors[0].bits) + 1));
+    const auto cut = *rc::gen::resize(
+        rc::kNominalSize,
+        rc::gen::inRange<std::ptrdiff_t>(0, std::ssize(whole.tensors[0].bits) + 1));
     KernelCase split = whole;
     split.tensors.push_back(whole.tensors[0]);
     split.tensors[0].bits.resize(cut);
@@ -53,14 +57,16 @@ TEST_P(KernelProperty, IsUnchangedBySplittingAndRealigning) {
     if (got.census.first.tensor == 1) got.census.first = {0, 0, got.census.first.index + cut};
     RC_ASSERT(difference(got.census, expected.census) == "");
     const std::size_t each = expected.buffers.size();
-    for (std::size_t b = 0; b < each; ++b) RC_ASSERT(joined(got.buffers[b], got.buffers[each + b]) == expected.buffers[b]);
+    for (std::size_t b = 0; b < each; ++b)
+      RC_ASSERT(joined(got.buffers[b], got.buffers[each + b]) == expected.buffers[b]);
   }));
 }
 
 TEST_P(KernelProperty, MergeIsLawful) {
   EXPECT_TRUE(rc::check([&] {
     const auto any_census = [&] {
-      KernelCase input = *arbitrary([](Choose& choose) { return generate_kernel_case(choose, 100); }, smaller);
+      KernelCase input =
+          *arbitrary([](Choose& choose) { return generate_kernel_case(choose, 100); }, smaller);
       if (input.pass == Pass::multiply) input.pass = Pass::census;
       Census census = run_case(GetParam(), input).census;
       if (census.first.known()) census.first.rank = *rc::gen::element(0, 1);
@@ -81,6 +87,7 @@ TEST_P(KernelProperty, MergeIsLawful) {
 
 }  // namespace
 
-INSTANTIATE_TEST_SUITE_P(Properties, KernelProperty, testing::ValuesIn(backends_under_test()), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(Properties, KernelProperty, testing::ValuesIn(backends_under_test()),
+                         name_of_backend);
 
 }  // namespace scalekeeper::properties

@@ -21,12 +21,14 @@ inline void showValue(const Scenario& scenario, std::ostream& out) { out << to_s
 // `make(choose)` generates a value, and `shrink(value)` lists simpler ones.
 template <class Make, class Shrink>
 auto arbitrary(Make make, Shrink shrink) {
-  const auto seeds = rc::gen::noShrink(rc::gen::resize(rc::kNominalSize, rc::gen::arbitrary<std::uint64_t>()));
+  const auto seeds =
+      rc::gen::noShrink(rc::gen::resize(rc::kNominalSize, rc::gen::arbitrary<std::uint64_t>()));
   const auto values = rc::gen::map(seeds, [=](std::uint64_t seed) {
     Choose choose = Choose::from_seed(seed);
     return make(choose);
   });
-  return rc::gen::shrink(values, [=](const auto& value) { return rc::seq::fromContainer(shrink(value)); });
+  return rc::gen::shrink(values,
+                         [=](const auto& value) { return rc::seq::fromContainer(shrink(value)); });
 }
 
 inline rc::Gen<Scenario> scenarios() {

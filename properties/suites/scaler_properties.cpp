@@ -19,7 +19,8 @@ TEST_P(EveryRule, HoldsInAnyScenario) {
   EXPECT_TRUE(rc::check(std::string(rule.name), [&] {
     const Verdict verdict = rule.judge(play(*scenarios()));
     cases += verdict.cases;
-    if (verdict.violation) RC_FAIL("step " + std::to_string(verdict.violation->step) + ": " + verdict.violation->what);
+    if (verdict.violation)
+      RC_FAIL("step " + std::to_string(verdict.violation->step) + ": " + verdict.violation->what);
   }));
   EXPECT_GT(cases, 20U) << "the scenarios hardly put this rule to the test";
 }
@@ -38,7 +39,8 @@ TEST(Generators, ReachEveryStateCauseReasonMoveAndWarning) {
         seen["cause"].insert(static_cast<int>(report.cause));
         seen["reason"].insert(static_cast<int>(report.reason));
         seen["move"].insert(static_cast<int>(report.move));
-        if (report.kind == Report::Kind::warning) seen["warning"].insert(static_cast<int>(report.warning));
+        if (report.kind == Report::Kind::warning)
+          seen["warning"].insert(static_cast<int>(report.warning));
       }
     }
   }
@@ -68,7 +70,8 @@ TEST(Pasted, VanishedGradientsDoNotRaiseTheScaleBesideAnOverflow) {
   EXPECT_EQ(first_violation(play(Scenario{
                 .config = {.init_scale = 0x1p-14},
                 .script = {{.batches = {Batch{.gradient = Gradient::nan, .optimizer = 1}}},
-                           {.batches = {Batch{.loss = LossStatus::inf, .gradient = Gradient::nan}, Batch{.optimizer = 1}}}}})),
+                           {.batches = {Batch{.loss = LossStatus::inf, .gradient = Gradient::nan},
+                                        Batch{.optimizer = 1}}}}})),
             "");
 }
 

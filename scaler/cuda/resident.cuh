@@ -29,7 +29,8 @@ struct Resident {
   SCALEKEEPER_HD void publish(const Record& record) {
     scale = power_of_two(core.memory.exponent);
     inverse_scale = power_of_two(-core.memory.exponent);
-    if (record.kind != Record::Kind::nothing) ring.records[ring.written++ % Ring::capacity] = record;
+    if (record.kind != Record::Kind::nothing)
+      ring.records[ring.written++ % Ring::capacity] = record;
   }
 };
 
@@ -50,7 +51,8 @@ static __global__ void check_kernel(Resident* resident, CheckArguments arguments
                           .loss = arguments.loss != nullptr ? Loss(*arguments.loss) : Loss(),
                           .unscaled = arguments.unscaled};
   Core& core = resident->core;
-  const Record record = core.check<machine::Walker>(resident->policy, arguments.optimizer, findings);
+  const Record record =
+      core.check<machine::Walker>(resident->policy, arguments.optimizer, findings);
   resident->decisions[arguments.optimizer] = record.decision;
   resident->publish(record);
   if (arguments.then_update) resident->publish(core.update<machine::Walker>(resident->policy));

@@ -26,7 +26,8 @@ class Parcel {
   }
 
   void send(const Ring* from, cudaStream_t stream) {
-    require(cudaMemcpyAsync(ring_.get(), from, sizeof(Ring), cudaMemcpyDefault, stream), "copying step records");
+    require(cudaMemcpyAsync(ring_.get(), from, sizeof(Ring), cudaMemcpyDefault, stream),
+            "copying step records");
     require(cudaEventRecord(arrived_.get(), stream), "recording an event");
     sent_ = true;
   }
@@ -75,8 +76,10 @@ struct Scaler::Parts {
     require_unchecked(checked, optimizer);
     // Clipping needs the norm before it can write. Without it, one pass does both.
     const bool one_pass = writes && !setup.config.max_norm;
-    const Census* census = gradients.run(one_pass ? Pass::unscale : Pass::census, &resident->inverse_scale, stream);
-    launch(check_kernel, 1, 1, stream, resident.get(), CheckArguments{optimizer, loss, census, one_pass, then_update});
+    const Census* census =
+        gradients.run(one_pass ? Pass::unscale : Pass::census, &resident->inverse_scale, stream);
+    launch(check_kernel, 1, 1, stream, resident.get(),
+           CheckArguments{optimizer, loss, census, one_pass, then_update});
     const Decision* decision = &resident->decisions[optimizer];
     if (writes && !one_pass) gradients.run(Pass::multiply, &decision->multiplier, stream);
     checked = then_update ? 0 : checked | machine::bit(optimizer);
@@ -92,7 +95,8 @@ struct Scaler::Parts {
       const auto& known = names[record.optimizer];
       const std::uint32_t tensor = record.findings.census.first.tensor;
       state = record.state_after;
-      journal.write(setup, record, known && tensor < known->size() ? TensorName((*known)[tensor]) : TensorName());
+      journal.write(setup, record,
+                    known && tensor < known->size() ? TensorName((*known)[tensor]) : TensorName());
     }
   }
 
@@ -111,7 +115,8 @@ struct Scaler::Parts {
 
   void drain(cudaStream_t stream) {
     exchange_parcels(stream);
-    for (std::size_t i = 1; i < parcels.size(); ++i) deliver(parcels[(polls + i) % parcels.size()].receive());
+    for (std::size_t i = 1; i < parcels.size(); ++i)
+      deliver(parcels[(polls + i) % parcels.size()].receive());
   }
 
   void raise_failure() const {
@@ -147,19 +152,22 @@ const float* Scaler::scale() const { return &parts_->resident->scale; }
 
 const Decision* Scaler::step(const float* loss, TensorList& gradients, cudaStream_t stream) {
   require_between_steps(parts_->checked, "step");
-  const Decision* decision = parts_->enqueue_check(0, loss, gradients, /*writes=*/true, /*then_update=*/true, stream);
+  const Decision* decision =
+      parts_->enqueue_check(0, loss, gradients, /*writes=*/true, /*then_update=*/true, stream);
   if (!capturing(stream)) poll(stream);
   return decision;
 }
 
 const Decision* Scaler::unscale(std::uint32_t optimizer, const float* loss, TensorList& gradients,
                                 cudaStream_t stream) {
-  return parts_->enqueue_check(optimizer, loss, gradients, /*writes=*/true, /*then_update=*/false, stream);
+  return parts_->enqueue_check(optimizer, loss, gradients, /*writes=*/true, /*then_update=*/false,
+                               stream);
 }
 
 const Decision* Scaler::check(std::uint32_t optimizer, const float* loss, TensorList& gradients,
                               cudaStream_t stream) {
-  return parts_->enqueue_check(optimizer, loss, gradients, /*writes=*/false, /*then_update=*/false, stream);
+  return parts_->enqueue_check(optimizer, loss, gradients, /*writes=*/false, /*then_update=*/false,
+                               stream);
 }
 
 void Scaler::update(cudaStream_t stream) {

@@ -27,10 +27,10 @@ SCALEKEEPER_HD constexpr std::int32_t octaves_in(Level level) { return level >> 
 
 struct Measured {
   static constexpr Level fp16_edge = 16 * octave;
-  static constexpr Level slack = octave / 4;       // Spare room that a raise needs, against jitter.
-  static constexpr Level creep = octave / 4096;    // Of a lowered edge, each step.
-  static constexpr std::int32_t max_drop = 12;     // Five of these span the default range.
-  static constexpr std::int32_t min_wait = 32;     // Long enough for a search to settle.
+  static constexpr Level slack = octave / 4;     // Spare room that a raise needs, against jitter.
+  static constexpr Level creep = octave / 4096;  // Of a lowered edge, each step.
+  static constexpr std::int32_t max_drop = 12;   // Five of these span the default range.
+  static constexpr std::int32_t min_wait = 32;   // Long enough for a search to settle.
   static constexpr std::int32_t max_wait = 4096;
   static constexpr std::int32_t wait_growth = 8;
   // Steps past fp16's range after which the largest gradient is ignored, and the most that count.
@@ -44,13 +44,13 @@ struct Measured {
   std::int32_t ceiling = exponent_limit;
   std::int32_t wait = min_wait;  // Applied steps between lifts of the ceiling.
   std::int32_t waited = 0;
-  std::int32_t doubt = 0;            // Steps for which the visible maximum may not lower the scale.
-  std::int32_t excess = 0;           // Up one for each step past fp16's range, else down one.
-  std::int32_t guarded = no_floor;   // The starting exponent, until a step has really overflowed.
+  std::int32_t doubt = 0;           // Steps for which the visible maximum may not lower the scale.
+  std::int32_t excess = 0;          // Up one for each step past fp16's range, else down one.
+  std::int32_t guarded = no_floor;  // The starting exponent, until a step has really overflowed.
   std::int32_t last_applied = exponent_limit;  // The exponent of the last applied step.
-  std::int32_t overflows = 0;        // Since that step, up to `max_drop`.
-  std::int32_t too_low = no_floor;   // The exponent at which gradients vanished since then.
-  bool surprised = false;            // The one overflow since then was at a scale that had worked.
+  std::int32_t overflows = 0;                  // Since that step, up to `max_drop`.
+  std::int32_t too_low = no_floor;  // The exponent at which gradients vanished since then.
+  bool surprised = false;           // The one overflow since then was at a scale that had worked.
 
   SCALEKEEPER_HD static Measured starting_at(std::int32_t exponent) {
     return {.guarded = exponent};
@@ -116,7 +116,9 @@ struct Measured {
 
   SCALEKEEPER_HD void follow(const Tuning& tuning, Level level, std::int32_t exponent) {
     const Level unscaled = level - (exponent * octave);
-    envelope = envelope == no_level ? unscaled : clamped(unscaled, envelope - tuning.decay, envelope + tuning.rise);
+    envelope = envelope == no_level
+                   ? unscaled
+                   : clamped(unscaled, envelope - tuning.decay, envelope + tuning.rise);
     // A value past fp16's range that did not overflow was never held in fp16.
     doubt = level >= fp16_edge ? max_wait : greater(doubt - 1, 0);
     excess = clamped(excess + (level >= fp16_edge ? 1 : -1), 0, +max_excess);

@@ -91,10 +91,12 @@ struct keep : Act<keep> {
 
 struct track : Act<track> {
   SCALEKEEPER_HD static void perform(const Update& event, const Policy& policy, Memory& memory) {
-    const std::int32_t next = clamped(event.proposal, policy.min_exponent, headroom(policy, memory));
+    const std::int32_t next =
+        clamped(event.proposal, policy.min_exponent, headroom(policy, memory));
     const bool refill = policy.consecutive_hysteresis || event.proposal > memory.exponent;
     if (refill && memory.owed == 0) memory.hysteresis_left = policy.hysteresis;
-    memory.calm_steps = next == memory.exponent ? lesser(memory.calm_steps + 1, policy.settle_steps) : 0;
+    memory.calm_steps =
+        next == memory.exponent ? lesser(memory.calm_steps + 1, policy.settle_steps) : 0;
     memory.excuse_steps = greater(memory.excuse_steps - 1, 0);
     memory.exponent = next;
     memory.backed_off = false;

@@ -30,13 +30,13 @@ struct Not : Guard<Not<Fact>> {
 };
 
 // A macro, since a lambda in a type cannot be both host and device code.
-#define SCALEKEEPER_GUARD(name, condition)                                  \
-  struct name : Guard<name> {                                               \
-    SCALEKEEPER_HD static bool holds([[maybe_unused]] const auto& event,    \
-                                     [[maybe_unused]] const Policy& policy, \
+#define SCALEKEEPER_GUARD(name, condition)                                    \
+  struct name : Guard<name> {                                                 \
+    SCALEKEEPER_HD static bool holds([[maybe_unused]] const auto& event,      \
+                                     [[maybe_unused]] const Policy& policy,   \
                                      [[maybe_unused]] const Memory& memory) { \
-      return (condition);                                                   \
-    }                                                                       \
+      return (condition);                                                     \
+    }                                                                         \
   }
 
 // On a check.
@@ -44,7 +44,8 @@ SCALEKEEPER_GUARD(dynamic, policy.scaling == Scaling::dynamic);
 SCALEKEEPER_GUARD(above_floor, memory.exponent > policy.min_exponent);
 SCALEKEEPER_GUARD(patient, memory.strikes[event.optimizer] + 1 < policy.patience);
 SCALEKEEPER_GUARD(loss_explains, event.bad_loss && !event.excused && memory.excuse_steps == 0);
-SCALEKEEPER_GUARD(overshot, policy.measured && event.tiny && (memory.descending & bit(event.optimizer)) != 0);
+SCALEKEEPER_GUARD(overshot,
+                  policy.measured&& event.tiny && (memory.descending & bit(event.optimizer)) != 0);
 
 // On an update.
 SCALEKEEPER_GUARD(all_applied, memory.outcome == Outcome::applied);

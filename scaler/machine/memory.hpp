@@ -22,9 +22,9 @@ SCALEKEEPER_HD constexpr Optimizers bit(std::uint32_t optimizer) {
 struct Memory {
   std::int32_t exponent = 0;         // The scale is 2^exponent.
   std::int32_t hysteresis_left = 1;  // The overflow that finds this at 1 lowers the scale.
-  std::int32_t calm_steps = 0;       // Applied steps since the scale last moved, up to `settle_steps`.
-  std::int32_t excuse_steps = 0;     // Applied steps for which a bad loss explains nothing.
-  bool backed_off = false;           // The latest overflow or applied step was an unheld overflow.
+  std::int32_t calm_steps = 0;    // Applied steps since the scale last moved, up to `settle_steps`.
+  std::int32_t excuse_steps = 0;  // Applied steps for which a bad loss explains nothing.
+  bool backed_off = false;        // The latest overflow or applied step was an unheld overflow.
   Outcome outcome = Outcome::unchecked;
   Reason reason = Reason::none;  // Of the latest check.
   Cause cause = Cause::none;

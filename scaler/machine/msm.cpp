@@ -37,7 +37,8 @@ struct StateArchive {
 // NOLINTEND(readability-identifier-naming)
 
 template <class S>
-constexpr bool numbered_alike = boost::msm::back::get_state_id<Back::stt, S>::value == static_cast<int>(S::id);
+constexpr bool numbered_alike =
+    boost::msm::back::get_state_id<Back::stt, S>::value == static_cast<int>(S::id);
 
 static_assert(numbered_alike<Warmup> && numbered_alike<Searching> && numbered_alike<Stable> &&
               numbered_alike<Failed>);

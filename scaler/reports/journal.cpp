@@ -72,10 +72,10 @@ Report Journal::skip_report(const Setup& setup, const Entry& check) const {
   report.patience = setup.policy.patience;
   report.hysteresis_left = record.hysteresis_left;
   const Scaling scaling = setup.policy.scaling;
-  report.move = scaling == Scaling::none                                  ? ScaleMove::untold
-                : scaling == Scaling::fixed                               ? ScaleMove::fixed
+  report.move = scaling == Scaling::none                              ? ScaleMove::untold
+                : scaling == Scaling::fixed                           ? ScaleMove::fixed
                 : record.exponent_before == setup.policy.min_exponent ? ScaleMove::at_floor
-                                                                          : ScaleMove::kept;
+                                                                      : ScaleMove::kept;
   return report;
 }
 
@@ -89,7 +89,8 @@ Report Journal::failure_report(const Setup& setup) const {
 // `end` is the step's update or its failing check, or a reseed between steps.
 void Journal::close_step(const Setup& setup, const Record& end) {
   const bool changed = end.exponent_after != end.exponent_before;
-  const Reason mover = change_in(end) == ScaleMove::lowered ? Reason::overflow : Reason::vanished_gradients;
+  const Reason mover =
+      change_in(end) == ScaleMove::lowered ? Reason::overflow : Reason::vanished_gradients;
   bool change_untold = changed;
   for (const Entry& check : std::span(checks).first(std::exchange(check_count, 0))) {
     if (!check.record.decision.apply()) {
@@ -98,7 +99,8 @@ void Journal::close_step(const Setup& setup, const Record& end) {
       if (changed) {
         const bool tells = report.reason == mover && std::exchange(change_untold, false);
         report.move = tells ? change_in(end) : ScaleMove::untold;
-      } else if (report.reason == Reason::overflow && end.hysteresis_left < report.hysteresis_left) {
+      } else if (report.reason == Reason::overflow &&
+                 end.hysteresis_left < report.hysteresis_left) {
         report.move = ScaleMove::held;
         report.hysteresis_left = end.hysteresis_left;
       }
@@ -119,14 +121,16 @@ void Journal::close_step(const Setup& setup, const Record& end) {
 void Journal::watch(const Setup& setup, const Record& check) {
   // The scale is shared, so its warning is given once for all optimizers.
   const auto active = [&](Warning warning) {
-    return warning == Warning::scale_below_one ? warns(warning) : watches[check.optimizer].warns(warning);
+    return warning == Warning::scale_below_one ? warns(warning)
+                                               : watches[check.optimizer].warns(warning);
   };
   std::array<bool, all_warnings.size()> before{};
   std::ranges::transform(all_warnings, before.begin(), active);
   watches[check.optimizer].observe(check, setup.policy);
   for (std::size_t i = 0; i < all_warnings.size(); ++i) {
     if (active(all_warnings[i]) == before[i]) continue;
-    Report report = report_of(setup, before[i] ? Report::Kind::withdrawal : Report::Kind::warning, check);
+    Report report =
+        report_of(setup, before[i] ? Report::Kind::withdrawal : Report::Kind::warning, check);
     report.warning = all_warnings[i];
     report.evidence.findings = check.findings;
     if (report.warning == Warning::diverging) {
@@ -143,7 +147,8 @@ bool Journal::warns(Warning warning) const {
 
 machine::Optimizers Journal::checked() const {
   machine::Optimizers all = 0;
-  for (const Entry& check : std::span(checks).first(check_count)) all |= machine::bit(check.record.optimizer);
+  for (const Entry& check : std::span(checks).first(check_count))
+    all |= machine::bit(check.record.optimizer);
   return all;
 }
 

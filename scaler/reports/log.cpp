@@ -7,7 +7,8 @@ namespace scalekeeper {
 
 ReportSink log_to_stderr(Severity least) {
   return [least](const Report& report) {
-    if (report.severity() >= least) std::fprintf(stderr, "scalekeeper: %s\n", report.message().c_str());
+    if (report.severity() >= least)
+      std::fprintf(stderr, "scalekeeper: %s\n", report.message().c_str());
   };
 }
 

@@ -35,12 +35,14 @@ std::string gradients(const Report& report) {
                        findings.census.max_abs);
   }
   std::string text = "the gradients are not finite";
-  if (const std::string found = counts(report); !found.empty()) text = "the gradients have " + found;
+  if (const std::string found = counts(report); !found.empty())
+    text = "the gradients have " + found;
   if (const Place& first = findings.census.first; first.known()) {
     const std::string_view name = report.evidence.offender.view();
-    text += fmt::format(" (first in {} at index {}{})",
-                        name.empty() ? fmt::format("tensor {}", first.tensor) : fmt::format("{:?}", name),
-                        first.index, on_rank(findings, first.rank));
+    text += fmt::format(
+        " (first in {} at index {}{})",
+        name.empty() ? fmt::format("tensor {}", first.tensor) : fmt::format("{:?}", name),
+        first.index, on_rank(findings, first.rank));
   }
   if (findings.finite_before_reduction) text += ", though they were finite before the all-reduce";
   return text;
@@ -54,7 +56,8 @@ std::string bad_loss(const Findings& findings) {
 std::string what_was_found(const Report& report) {
   const Findings& findings = report.evidence.findings;
   if (findings.loss.bad()) return fmt::format("{}, and {}", bad_loss(findings), gradients(report));
-  return gradients(report) + (findings.loss.status == LossStatus::finite ? "; the loss is finite" : "");
+  return gradients(report) +
+         (findings.loss.status == LossStatus::finite ? "; the loss is finite" : "");
 }
 
 std::string_view floor_key(Vocabulary vocabulary) {
@@ -69,7 +72,8 @@ std::string scale_sentence(const Report& report) {
     case ScaleMove::kept:
       return fmt::format(" Scale kept at {}.", before);
     case ScaleMove::held:
-      return fmt::format(" Scale held at {} by hysteresis ({} left).", before, report.hysteresis_left);
+      return fmt::format(" Scale held at {} by hysteresis ({} left).", before,
+                         report.hysteresis_left);
     case ScaleMove::at_floor:
       return fmt::format(" Scale at its floor ({} is {}).", floor_key(report.vocabulary), before);
     case ScaleMove::lowered:
@@ -89,7 +93,8 @@ std::string what_to_try(const Report& report, Cause cause) {
     return "No scale fits both the largest and the smallest values. Run the layers that overflow "
            "in fp32, or use bf16.";
   }
-  if (cause != Cause::nonfinite_loss && census.overflowing > 0 && census.overflowing == census.offenders()) {
+  if (cause != Cause::nonfinite_loss && census.overflowing > 0 &&
+      census.overflowing == census.offenders()) {
     return "The true gradients do not fit their type. Give fp16 gradients fp32 masters, or average "
            "the loss instead of summing it.";
   }
@@ -137,8 +142,9 @@ std::string warning_sentence(const Report& report) {
   const Divergence& rise = report.divergence;
   switch (report.warning) {
     case Warning::diverging:
-      return fmt::format("since step {} the {} has been far above its usual level ({:.4g} against {:.4g}).",
-                         rise.since_step, rise.in_loss ? "loss" : "gradient norm", rise.now, rise.usual);
+      return fmt::format(
+          "since step {} the {} has been far above its usual level ({:.4g} against {:.4g}).",
+          rise.since_step, rise.in_loss ? "loss" : "gradient norm", rise.now, rise.usual);
     case Warning::stalling:
       return "many recent steps were skipped, though not in a row.";
     case Warning::scale_below_one:
@@ -152,17 +158,20 @@ std::string warning_sentence(const Report& report) {
 std::string body(const Report& report) {
   switch (report.kind) {
     case Kind::skip:
-      return fmt::format("skipped: {}.{} {}", what_was_found(report), scale_sentence(report), outlook(report));
+      return fmt::format("skipped: {}.{} {}", what_was_found(report), scale_sentence(report),
+                         outlook(report));
     case Kind::failure:
       return fmt::format("training failed ({}) after {} incurable skip{}: {}.{} {}",
                          to_string(report.cause), report.strikes, report.strikes == 1 ? "" : "s",
-                         what_was_found(report), scale_sentence(report), what_to_try(report, report.cause));
+                         what_was_found(report), scale_sentence(report),
+                         what_to_try(report, report.cause));
     case Kind::scale_change:
       return scale_sentence(report).substr(1);
     case Kind::state_change:
       return state_sentence(report);
     case Kind::warning:
-      return fmt::format("{}: {} {}", to_string(report.warning), warning_sentence(report), advice(report.warning));
+      return fmt::format("{}: {} {}", to_string(report.warning), warning_sentence(report),
+                         advice(report.warning));
     case Kind::withdrawal:
       return fmt::format("recovered: the {} warning is withdrawn.", to_string(report.warning));
     case Kind::notice:
@@ -214,15 +223,18 @@ std::string advice(Warning warning) {
 Severity Report::severity() const {
   if (kind == Kind::failure) return Severity::error;
   if (kind == Kind::scale_change || kind == Kind::state_change) return Severity::info;
-  const bool routine = kind == Kind::skip && (reason == Reason::vanished_gradients ||
-                                              (reason == Reason::overflow && !evidence.findings.loss.bad()));
+  const bool routine =
+      kind == Kind::skip && (reason == Reason::vanished_gradients ||
+                             (reason == Reason::overflow && !evidence.findings.loss.bad()));
   return routine ? Severity::info : Severity::warning;
 }
 
 std::string Report::message() const {
   if (step == 0) return body(*this);
-  const bool of_optimizer = several_optimizers && kind != Kind::scale_change && kind != Kind::state_change;
-  return fmt::format("step {}{}: {}", step, of_optimizer ? fmt::format(", optimizer {}", optimizer) : "", body(*this));
+  const bool of_optimizer =
+      several_optimizers && kind != Kind::scale_change && kind != Kind::state_change;
+  return fmt::format("step {}{}: {}", step,
+                     of_optimizer ? fmt::format(", optimizer {}", optimizer) : "", body(*this));
 }
 
 }  // namespace scalekeeper

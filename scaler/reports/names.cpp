@@ -8,7 +8,8 @@ namespace scalekeeper {
 namespace {
 
 std::string_view pick(auto value, auto... names) {
-  return std::array<std::string_view, sizeof...(names)>{names...}.at(static_cast<std::size_t>(value));
+  return std::array<std::string_view, sizeof...(names)>{names...}.at(
+      static_cast<std::size_t>(value));
 }
 
 }  // namespace

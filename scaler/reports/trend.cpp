@@ -43,7 +43,8 @@ void DivergenceDetector::observe_loss(std::uint64_t step, double value, const Pa
 }
 
 void DivergenceDetector::observe_norm(std::uint64_t step, double value, const Pace& pace) {
-  if (std::isfinite(value) && value > 0) log_norm.observe(step, std::log2(value), log_norm_rule, pace);
+  if (std::isfinite(value) && value > 0)
+    log_norm.observe(step, std::log2(value), log_norm_rule, pace);
 }
 
 std::optional<Divergence> DivergenceDetector::divergence() const {

@@ -51,14 +51,18 @@ TEST(Policy, SkipsFarFewerStepsThanPyTorchAndFlushesLittleMore) {
     const Totals ours = total_over_traces(variant, {});
     const Totals theirs = total_over_traces(variant, peers().front().config);
     EXPECT_LE(ours.skipped * (plain ? 4 : 2), theirs.skipped) << variant.name;
-    EXPECT_LE(ours.flushed_share.value_or(1), (plain ? 1.05 : 1.10) * theirs.flushed_share.value_or(0)) << variant.name;
+    EXPECT_LE(ours.flushed_share.value_or(1),
+              (plain ? 1.05 : 1.10) * theirs.flushed_share.value_or(0))
+        << variant.name;
   }
 }
 
 TEST(Policy, FromAnyStartAtMostFiveStepsAreSkippedBeforeTheFirstIsApplied) {
   for (const auto& [name, trace] : traces()) {
     for (int start = -16; start <= 32; ++start) {
-      const auto applied = replay({trace.begin(), trace.begin() + 6}, variants[0], {.init_scale = std::ldexp(1, start)}).applied;
+      const auto applied = replay({trace.begin(), trace.begin() + 6}, variants[0],
+                                  {.init_scale = std::ldexp(1, start)})
+                               .applied;
       EXPECT_GT(std::ranges::count(applied, true), 0) << name << " from 2^" << start;
     }
   }
@@ -78,7 +82,8 @@ TEST(Policy, TheScaleIsLoweredOnUnderOnePercentOfAppliedSteps) {
     for (const Variant& variant : variants) {
       const Replay run = replay(trace, variant, {});
       std::size_t lowered = 0;
-      for (std::size_t s = 0; s + 1 < trace.size(); ++s) lowered += run.applied[s] && run.exponents[s + 1] < run.exponents[s] ? 1 : 0;
+      for (std::size_t s = 0; s + 1 < trace.size(); ++s)
+        lowered += run.applied[s] && run.exponents[s + 1] < run.exponents[s] ? 1 : 0;
       EXPECT_LT(lowered * 100, trace.size() - run.skipped) << name;
     }
   }
@@ -89,7 +94,8 @@ TEST(Policy, NoHealthyTraceIsSaidToDivergeOrStall) {
     for (const Variant& variant : variants) {
       std::vector<std::string> alarms;
       replay(trace, variant, {}, [&](const Report& report) {
-        if (report.kind == Report::Kind::warning && report.warning != Warning::scale_below_one) alarms.push_back(report.message());
+        if (report.kind == Report::Kind::warning && report.warning != Warning::scale_below_one)
+          alarms.push_back(report.message());
       });
       EXPECT_THAT(alarms, IsEmpty()) << name;
     }
@@ -105,9 +111,11 @@ TEST(Simulate, EveryStepAfterAFailureCountsAsSkipped) {
 
 TEST(Plot, TextStaysTextAndTheSizeDoesNotGrowWithThePoints) {
   Series series{"a&b", "#000"};
-  for (int i = 0; i < 500'000; ++i) series.points.push_back({static_cast<double>(i), i % 1000 == 0 ? NAN : std::sin(i)});
+  for (int i = 0; i < 500'000; ++i)
+    series.points.push_back({static_cast<double>(i), i % 1000 == 0 ? NAN : std::sin(i)});
   const std::string svg = render_svg({{"<script>\x01\xff", false, {series}}}, 1);
-  EXPECT_THAT(svg, AllOf(HasSubstr(R"(&lt;script&gt;\x01\xff)"), HasSubstr("a&amp;b"), Not(HasSubstr("nan"))));
+  EXPECT_THAT(svg, AllOf(HasSubstr(R"(&lt;script&gt;\x01\xff)"), HasSubstr("a&amp;b"),
+                         Not(HasSubstr("nan"))));
   EXPECT_LT(svg.size(), 50'000U);
 }
 

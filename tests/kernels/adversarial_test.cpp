@@ -41,10 +41,12 @@ class Adversarial : public OnBackend {
   // Every pass, in place and into masters.
   static void expect_all_passes_agree(float multiplier, std::vector<TensorCase> tensors) {
     for (const Pass pass : passes) {
-      EXPECT_EQ(differs(pass, multiplier, tensors), "") << "pass " << static_cast<int>(pass) << " times " << multiplier;
+      EXPECT_EQ(differs(pass, multiplier, tensors), "")
+          << "pass " << static_cast<int>(pass) << " times " << multiplier;
     }
     for (TensorCase& tensor : tensors) tensor.master = NAN;
-    EXPECT_EQ(differs(Pass::unscale, multiplier, tensors), "") << "into masters, times " << multiplier;
+    EXPECT_EQ(differs(Pass::unscale, multiplier, tensors), "")
+        << "into masters, times " << multiplier;
   }
 
   // The special value and the pass change from one call to the next, so all pairs come up.
@@ -146,7 +148,8 @@ TEST_P(Adversarial, SubnormalsAndNegativeZeroSurvive) {
 TEST_P(Adversarial, FiniteValuesThatOverflowOnlyWhenUnscaled) {
   for (const DType dtype : dtypes) {
     TensorCase tensor = filled(dtype, 300);
-    tensor.bits[77] = tensor.bits[299] = scalar::narrow(dtype, dtype == DType::fp16 ? -40000 : 3e38F);
+    tensor.bits[77] = tensor.bits[299] =
+        scalar::narrow(dtype, dtype == DType::fp16 ? -40000 : 3e38F);
     const Census census = run_case(GetParam(), {Pass::census, 2, {tensor}}).census;
     EXPECT_EQ(census.overflowing, 2U);
     EXPECT_EQ(census.first, (Place{0, 0, 77}));
@@ -155,8 +158,9 @@ TEST_P(Adversarial, FiniteValuesThatOverflowOnlyWhenUnscaled) {
 }
 
 TEST_P(Adversarial, ProductsOnEitherSideOfTheRoundingLimit) {
-  for (const auto& [dtype, value, limit] :
-       {std::tuple{DType::fp16, 1.0F, 65520.0F}, {DType::bf16, 1.0F, 0x1.ffp127F}, {DType::fp32, 2.0F, 0x1p127F}}) {
+  for (const auto& [dtype, value, limit] : {std::tuple{DType::fp16, 1.0F, 65520.0F},
+                                            {DType::bf16, 1.0F, 0x1.ffp127F},
+                                            {DType::fp32, 2.0F, 0x1p127F}}) {
     const TensorCase tensor{dtype, std::vector(70, scalar::narrow(dtype, value))};
     EXPECT_EQ(run_case(GetParam(), {Pass::census, limit, {tensor}}).census.overflowing, 70U);
     expect_all_passes_agree(limit, {tensor});
@@ -175,7 +179,9 @@ TEST_P(Adversarial, TheNormIsRightForHugeAndTinyGradients) {
   for (const DType dtype : {DType::bf16, DType::fp32}) {
     for (const float value : {1e30F, 1e-30F, 3e38F, 1e-39F, 1e19F, 1e-20F, 1.1F}) {
       const std::uint32_t bits = scalar::narrow(dtype, value);
-      const double norm = run_case(GetParam(), {Pass::census, 1, {{dtype, std::vector(10000, bits)}}}).census.norm();
+      const double norm =
+          run_case(GetParam(), {Pass::census, 1, {{dtype, std::vector(10000, bits)}}})
+              .census.norm();
       EXPECT_NEAR(norm / scalar::widen(dtype, bits), 100, 1e-3) << value;
     }
     expect_all_passes_agree(1, {filled(dtype, 5000, 1e-30F), filled(dtype, 70, 1e30F)});
@@ -183,14 +189,18 @@ TEST_P(Adversarial, TheNormIsRightForHugeAndTinyGradients) {
 }
 
 TEST_P(Adversarial, TheNormHasTheSameBitsOnEveryRun) {
-  const KernelCase input{Pass::census, 1, {filled(DType::fp32, 70001, 1e-3F), filled(DType::fp16, 50000, 7), filled(DType::bf16, 999, 0.1F)}};
+  const KernelCase input{Pass::census,
+                         1,
+                         {filled(DType::fp32, 70001, 1e-3F), filled(DType::fp16, 50000, 7),
+                          filled(DType::bf16, 999, 0.1F)}};
   const Census first = run_case(GetParam(), input).census;
   for (int run = 0; run < 4; ++run) EXPECT_EQ(run_case(GetParam(), input).census, first);
 }
 
 TEST_P(Adversarial, TenThousandTinyTensors) {
   std::vector<TensorCase> tensors;
-  for (std::size_t t = 0; t < 10000; ++t) tensors.emplace_back(filled(dtypes[t % 3], t % 7)).skew = t % 5;
+  for (std::size_t t = 0; t < 10000; ++t)
+    tensors.emplace_back(filled(dtypes[t % 3], t % 7)).skew = t % 5;
   for (const std::size_t t : {9001, 7003}) tensors[t].bits.back() = specials(tensors[t].dtype)[2];
   EXPECT_EQ(differs(Pass::unscale, 0.5F, tensors), "");
 }
@@ -202,6 +212,7 @@ TEST_P(Adversarial, NoTensorsAndEmptyTensors) {
 
 }  // namespace
 
-INSTANTIATE_TEST_SUITE_P(Kernels, Adversarial, testing::ValuesIn(backends_under_test()), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(Kernels, Adversarial, testing::ValuesIn(backends_under_test()),
+                         name_of_backend);
 
 }  // namespace scalekeeper::properties

@@ -10,6 +10,10 @@
 #include "tests/kernels/huge_buffer.hpp"
 #include "tests/kernels/on_backend.hpp"
 
+// LLVM's OpenMP runtime leaks a little when a team of threads grows.
+// NOLINTNEXTLINE(bugprone-reserved-identifier,readability-identifier-naming)
+extern "C" const char* __lsan_default_suppressions() { return "leak:libomp"; }
+
 namespace scalekeeper {
 
 std::vector<properties::Backend> properties::backends_under_test() { return cpu_backends(); }
@@ -21,7 +25,8 @@ using testing::ThrowsMessage;
 
 TEST(Cpu, TheCensusHasTheSameBitsOnAnyNumberOfThreads) {
   std::vector<float> values(9'000'001);  // Enough for the most slices.
-  for (std::size_t i = 0; i < values.size(); ++i) values[i] = 1 / static_cast<float>((i % 1009) + 1);
+  for (std::size_t i = 0; i < values.size(); ++i)
+    values[i] = 1 / static_cast<float>((i % 1009) + 1);
   values[8'999'999] = values[5'000'000] = NAN;
   const std::array<Tensor, 2> tensors{{{values.data(), 77}, {&values[77], values.size() - 77}}};
   const int usual = omp_get_max_threads();
@@ -42,19 +47,23 @@ TEST(Cpu, IndicesPastTwoToThe32) {
   buffer.data()[HugeBuffer::aliased + 5] = 0x4200;  // 3
   buffer.data()[HugeBuffer::count - 1] = 0x7e00;
   const Tensor tensor{buffer.data(), HugeBuffer::count, DType::fp16};
-  EXPECT_EQ(cpu::unscale({&tensor, 1}, 2), (Census{0, 0, 1, 0, 9, 3, {0, 0, HugeBuffer::count - 1}}));
+  EXPECT_EQ(cpu::unscale({&tensor, 1}, 2),
+            (Census{0, 0, 1, 0, 9, 3, {0, 0, HugeBuffer::count - 1}}));
   EXPECT_EQ(buffer.data()[HugeBuffer::aliased + 5], 0x4600);
 }
 
 TEST(Cpu, BadArgumentsAreNamedAndNothingIsWritten) {
   std::array<float, 2> values{1, 2};
   const auto refusal = [&](Pass pass, Tensor second, float multiplier, const char* words) {
-    const std::array<Tensor, 2> tensors{{{values.data(), 1, DType::fp32, "fine", &values[1]}, second}};
-    EXPECT_THAT([&] { cpu::run(pass, tensors, multiplier); }, ThrowsMessage<std::invalid_argument>(HasSubstr(words)));
+    const std::array<Tensor, 2> tensors{
+        {{values.data(), 1, DType::fp32, "fine", &values[1]}, second}};
+    EXPECT_THAT([&] { cpu::run(pass, tensors, multiplier); },
+                ThrowsMessage<std::invalid_argument>(HasSubstr(words)));
     EXPECT_EQ(values[1], 2);
   };
   std::array<float, 2> other{};
-  refusal(Pass::unscale, {nullptr, 3, DType::fp16, "bias"}, 1, "tensor 1 (\"bias\") has values but a null");
+  refusal(Pass::unscale, {nullptr, 3, DType::fp16, "bias"}, 1,
+          "tensor 1 (\"bias\") has values but a null");
   refusal(Pass::unscale, {reinterpret_cast<char*>(other.data()) + 2, 1}, 1, "not aligned");
   refusal(Pass::unscale, {other.data(), 1, DType::fp32, "", other.data()}, 1, "its own master");
   refusal(Pass::accumulate, {other.data(), 1}, 1, "has no master");

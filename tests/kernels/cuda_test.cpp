@@ -66,7 +66,9 @@ TEST_P(Cuda, IndicesPastTwoToThe32) {
   transfer(data + three, planted.data(), 1);
   transfer(data + nan, &planted[1], 1);
 #ifdef SCALEKEEPER_EMULATED_CUDA
-  const cuda::Segment segment{data, nullptr, HugeBuffer::count, -(HugeBuffer::aliased / cuda::chunk_values), 0, DType::fp16};
+  const cuda::Segment segment{
+      data, nullptr,    HugeBuffer::count, -(HugeBuffer::aliased / cuda::chunk_values),
+      0,    DType::fp16};
   const auto scratch = std::make_unique<cuda::Scratch>();
   cuda::launch(cuda::pass_kernel<Pass::unscale>, 2, cuda::block_threads, nullptr, &segment, 1U,
                std::uint64_t{2}, cuda::Multiplier(2.0F), scratch.get());

@@ -16,11 +16,14 @@ class HugeBuffer {
   static constexpr std::size_t aliased = std::size_t{1} << 32;
   static constexpr std::size_t count = aliased + 10077;
 
-  HugeBuffer() : data_(static_cast<std::uint16_t*>(map(nullptr, bytes, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1))) {
+  HugeBuffer()
+      : data_(static_cast<std::uint16_t*>(
+            map(nullptr, bytes, MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE, -1))) {
     constexpr std::size_t window = std::size_t{1} << 22;
     const int file = memfd_create("zeros", 0);
     if (ftruncate(file, window * 2) != 0) throw std::runtime_error("cannot size a memory file");
-    for (std::size_t at = 0; at < aliased; at += window) map(data_ + at, window * 2, MAP_SHARED | MAP_FIXED, file);
+    for (std::size_t at = 0; at < aliased; at += window)
+      map(data_ + at, window * 2, MAP_SHARED | MAP_FIXED, file);
     close(file);
   }
   HugeBuffer(const HugeBuffer&) = delete;

@@ -10,9 +10,13 @@ namespace scalekeeper::properties {
 // Each test executable defines this.
 std::vector<Backend> backends_under_test();
 
-inline std::ostream& operator<<(std::ostream& out, const Backend& backend) { return out << backend.name; }
+inline std::ostream& operator<<(std::ostream& out, const Backend& backend) {
+  return out << backend.name;
+}
 
-inline std::string name_of_backend(const testing::TestParamInfo<Backend>& each) { return each.param.name; }
+inline std::string name_of_backend(const testing::TestParamInfo<Backend>& each) {
+  return each.param.name;
+}
 
 class OnBackend : public testing::TestWithParam<Backend> {
  protected:

@@ -17,7 +17,9 @@ std::atomic<std::size_t> allocations;
   return std::malloc(size);
 }
 [[gnu::noinline]] void operator delete(void* memory) noexcept { std::free(memory); }
-[[gnu::noinline]] void operator delete(void* memory, std::size_t /*size*/) noexcept { std::free(memory); }
+[[gnu::noinline]] void operator delete(void* memory, std::size_t /*size*/) noexcept {
+  std::free(memory);
+}
 // NOLINTEND(*-no-malloc)
 
 namespace scalekeeper {
@@ -25,7 +27,8 @@ namespace {
 
 TEST(Allocation, AStepTakesNoneWhetherAppliedSkippedOrReported) {
   std::vector<float> values(200'000, 1);
-  const Tensor tensor{values.data(), values.size(), DType::fp32, "a name that no small string could hold"};
+  const Tensor tensor{values.data(), values.size(), DType::fp32,
+                      "a name that no small string could hold"};
   int reports = 0;
   Scaler scaler({.max_norm = 1}, [&](const Report&) { ++reports; });
   const std::size_t before = allocations;

@@ -46,16 +46,22 @@ TEST(Api, AnOverflowFlagIsEnough) {
 }
 
 TEST(Api, ACensusTakenWithoutTheScaleOrFilledInWronglyIsStillChecked) {
-  const auto applies = [](const Census& census) { return Scaler({.init_scale = 0.5}).step(Evidence::of(1, census)).apply(); };
+  const auto applies = [](const Census& census) {
+    return Scaler({.init_scale = 0.5}).step(Evidence::of(1, census)).apply();
+  };
   EXPECT_TRUE(applies({.max_abs = 1e38F, .first = {}}));
-  for (const float max : {3e38F, NAN, INFINITY, -1.0F}) EXPECT_FALSE(applies({.max_abs = max, .first = {}})) << max;
-  for (const float sum : {NAN, INFINITY, -1.0F}) EXPECT_FALSE(applies({.sum_squares = sum, .first = {}})) << sum;
+  for (const float max : {3e38F, NAN, INFINITY, -1.0F})
+    EXPECT_FALSE(applies({.max_abs = max, .first = {}})) << max;
+  for (const float sum : {NAN, INFINITY, -1.0F})
+    EXPECT_FALSE(applies({.sum_squares = sum, .first = {}})) << sum;
 }
 
 TEST(Api, AFailureIsThrownAtEveryStepUntilReset) {
   Trainer trainer({.scaling = Scaling::none, .patience = 1});
   for (const Batch& batch : {broken_backward, healthy}) {
-    EXPECT_THAT([&] { trainer.run(1, batch); }, ThrowsMessage<TrainingFailed>(HasSubstr("step 1: training failed (nonfinite_gradients)")));
+    EXPECT_THAT(
+        [&] { trainer.run(1, batch); },
+        ThrowsMessage<TrainingFailed>(HasSubstr("step 1: training failed (nonfinite_gradients)")));
   }
   trainer.scaler.reset();
   EXPECT_EQ(trainer.run(1), 0);
@@ -66,15 +72,20 @@ TEST(Api, ASkipReportSaysWhatWhereAndWhatBecameOfTheScale) {
   Trainer trainer;
   std::array<float, 4> fine{};
   std::array<float, 4> bad{1, NAN, INFINITY, INFINITY};
-  const std::array<Tensor, 2> tensors{{{fine.data(), 4, DType::fp32, "embed"}, {bad.data(), 4, DType::fp32, "head\n\x1b[2J"}}};
+  const std::array<Tensor, 2> tensors{
+      {{fine.data(), 4, DType::fp32, "embed"}, {bad.data(), 4, DType::fp32, "head\n\x1b[2J"}}};
   EXPECT_FALSE(trainer.scaler.step(2.0, tensors).apply());
-  EXPECT_THAT(trainer.said(),
-              ElementsAre(R"(step 1: skipped: the gradients have 2 +Inf, 1 NaN (first in "head\n\x1b[2J" at index 1); )"
-                          "the loss is finite. Scale lowered from 65536 to 16. This is normal while warmup looks for a scale."));
+  EXPECT_THAT(
+      trainer.said(),
+      ElementsAre(
+          R"(step 1: skipped: the gradients have 2 +Inf, 1 NaN (first in "head\n\x1b[2J" at index 1); )"
+          "the loss is finite. Scale lowered from 65536 to 16. This is normal while warmup looks "
+          "for a scale."));
 }
 
 TEST(Api, ALongNameKeepsItsEnd) {
-  EXPECT_EQ(TensorName(std::string(500, 'x') + ".bias").view(), "..." + std::string(151, 'x') + ".bias");
+  EXPECT_EQ(TensorName(std::string(500, 'x') + ".bias").view(),
+            "..." + std::string(151, 'x') + ".bias");
 }
 
 TEST(Api, AHealthyDiscriminatorCannotHideAGeneratorThatNeverSteps) {
@@ -87,7 +98,8 @@ TEST(Api, AHealthyDiscriminatorCannotHideAGeneratorThatNeverSteps) {
       trainer.scaler.update();
     }
   };
-  EXPECT_THAT(train, ThrowsMessage<TrainingFailed>(HasSubstr("optimizer 1: training failed (stuck_at_floor)")));
+  EXPECT_THAT(train, ThrowsMessage<TrainingFailed>(
+                         HasSubstr("optimizer 1: training failed (stuck_at_floor)")));
 }
 
 TEST(Api, RanksNameTheOffenderAndCountShardsButNotReplicasTwice) {
@@ -96,11 +108,13 @@ TEST(Api, RanksNameTheOffenderAndCountShardsButNotReplicasTwice) {
   for (const auto& [layout, norm] : {std::pair{Layout::shards, 6.0}, {Layout::replicas, 3.0}}) {
     EXPECT_EQ(Scaler().step(merge(std::vector(4, fine), layout)).grad_norm, norm);
   }
-  const std::array ranks{trainer.evidence(healthy).on_rank(0), trainer.evidence({.loss = LossStatus::inf}).on_rank(1),
+  const std::array ranks{trainer.evidence(healthy).on_rank(0),
+                         trainer.evidence({.loss = LossStatus::inf}).on_rank(1),
                          trainer.evidence(broken_backward).on_rank(2)};
   (void)trainer.scaler.step(merge(ranks, Layout::shards));
-  EXPECT_THAT(trainer.said(), ElementsAre(AllOf(HasSubstr("the loss is Inf on rank 1"),
-                                                HasSubstr("\"layer.weight\" at index 1 on rank 2"))));
+  EXPECT_THAT(trainer.said(),
+              ElementsAre(AllOf(HasSubstr("the loss is Inf on rank 1"),
+                                HasSubstr("\"layer.weight\" at index 1 on rank 2"))));
 }
 
 TEST(Api, SetScaleRoundsBoundsAndSearchesAgain) {
@@ -108,7 +122,8 @@ TEST(Api, SetScaleRoundsBoundsAndSearchesAgain) {
   trainer.run(30);
   trainer.said();
   trainer.scaler.set_scale(1000);
-  EXPECT_THAT(trainer.said(), ElementsAre(HasSubstr("lowered from 262144 to 1024"), HasSubstr("searching")));
+  EXPECT_THAT(trainer.said(),
+              ElementsAre(HasSubstr("lowered from 262144 to 1024"), HasSubstr("searching")));
   trainer.scaler.set_scale(1e30);
   EXPECT_EQ(trainer.exponent(), 32);
   EXPECT_THROW(trainer.scaler.set_scale(0), ConfigError);
@@ -130,7 +145,8 @@ TEST(Api, ScatteredSkipsAreStallingUntilTheyStop) {
   trainer.run(60);
   EXPECT_TRUE(trainer.scaler.warns(Warning::stalling));
   trainer.run(64, {.level = -40});
-  EXPECT_THAT(trainer.said(Severity::warning), ElementsAre(HasSubstr("stalling: many"), HasSubstr("withdrawn")));
+  EXPECT_THAT(trainer.said(Severity::warning),
+              ElementsAre(HasSubstr("stalling: many"), HasSubstr("withdrawn")));
 }
 
 TEST(Api, AnAccumulatorRefusesCallsOutOfOrder) {
@@ -147,11 +163,13 @@ TEST(Api, AnAccumulatorRefusesCallsOutOfOrder) {
 TEST(Api, TheDefaultSinkIsQuietInAHealthyRunAndShowsTrouble) {
   Scaler scaler;
   testing::internal::CaptureStderr();
-  for (const bool overflow : {true, false, true, false}) (void)scaler.step(Evidence::of_flag(overflow, 1));
+  for (const bool overflow : {true, false, true, false})
+    (void)scaler.step(Evidence::of_flag(overflow, 1));
   EXPECT_EQ(testing::internal::GetCapturedStderr(), "");
   testing::internal::CaptureStderr();
   (void)scaler.step(Evidence::of_flag(true, NAN));
-  EXPECT_THAT(testing::internal::GetCapturedStderr(), HasSubstr("scalekeeper: step 5: skipped: the loss is NaN"));
+  EXPECT_THAT(testing::internal::GetCapturedStderr(),
+              HasSubstr("scalekeeper: step 5: skipped: the loss is NaN"));
 }
 
 }  // namespace

@@ -25,7 +25,9 @@ class Checkpoint : public testing::Test {
   }
 
   void expect_refused(const std::string& text, const char* words) {
-    EXPECT_THAT([&] { trainer.scaler.restore(text); }, ThrowsMessage<CheckpointError>(HasSubstr(words))) << text;
+    EXPECT_THAT([&] { trainer.scaler.restore(text); },
+                ThrowsMessage<CheckpointError>(HasSubstr(words)))
+        << text;
     EXPECT_EQ(trainer.scaler.checkpoint(), saved);
   }
 
@@ -40,7 +42,8 @@ class Checkpoint : public testing::Test {
 };
 
 TEST_F(Checkpoint, EveryTruncationIsRefused) {
-  for (std::size_t size = 0; size < saved.size(); size += 7) expect_refused(saved.substr(0, size), "truncated");
+  for (std::size_t size = 0; size < saved.size(); size += 7)
+    expect_refused(saved.substr(0, size), "truncated");
 }
 
 TEST_F(Checkpoint, AChangedDigitIsRefused) {
@@ -49,10 +52,13 @@ TEST_F(Checkpoint, AChangedDigitIsRefused) {
   expect_refused(corrupt, "checksum");
 }
 
-TEST_F(Checkpoint, ANewerVersionIsRefused) { expect_refused(with("/version", 2), "format version 2"); }
+TEST_F(Checkpoint, ANewerVersionIsRefused) {
+  expect_refused(with("/version", 2), "format version 2");
+}
 
 TEST_F(Checkpoint, OtherFilesAreRefused) {
-  for (const std::string& text : {std::string("{\"scale\": 1}"), std::string("7"), std::string(100000, '[')}) {
+  for (const std::string& text :
+       {std::string("{\"scale\": 1}"), std::string("7"), std::string(100000, '[')}) {
     expect_refused(text, "not a scalekeeper checkpoint");
   }
   expect_refused(std::string(2'000'000, ' '), "larger than 1 MiB");
@@ -83,13 +89,15 @@ TEST_F(Checkpoint, TheRestoringScalerKeepsItsConfig) {
 }
 
 TEST_F(Checkpoint, AFailureComesBackWithItsReportWhateverTheBytesOfTheName) {
-  Scaler failed({.scaling = Scaling::none, .patience = 1, .on_failure = OnFailure::return_decision}, nullptr);
+  Scaler failed({.scaling = Scaling::none, .patience = 1, .on_failure = OnFailure::return_decision},
+                nullptr);
   Evidence evidence = trainer.evidence(broken_forward);
   evidence.offender = TensorName("caf\xc3\xa9\xff");
   EXPECT_EQ(failed.step(evidence).action, Action::failed);
   Trainer restored;
   restored.scaler.restore(failed.checkpoint());
-  EXPECT_THAT([&] { restored.run(1); }, ThrowsMessage<TrainingFailed>(HasSubstr("\"caf\xc3\xa9\\xff\"")));
+  EXPECT_THAT([&] { restored.run(1); },
+              ThrowsMessage<TrainingFailed>(HasSubstr("\"caf\xc3\xa9\\xff\"")));
 }
 
 // This file never changes. A later format must still open it.
@@ -99,7 +107,8 @@ TEST_F(Checkpoint, OneOfFormatVersionOneOpensWhole) {
   restored.scaler.restore(stored);
   EXPECT_EQ(Json::parse(restored.scaler.checkpoint()), Json::parse(stored));
   restored.scaler.update();
-  EXPECT_THAT(restored.said(), ElementsAre(HasSubstr("step 71, optimizer 1: skipped: the gradients have 1 NaN")));
+  EXPECT_THAT(restored.said(),
+              ElementsAre(HasSubstr("step 71, optimizer 1: skipped: the gradients have 1 NaN")));
 }
 
 }  // namespace

@@ -19,7 +19,8 @@ void expect_reproduced(const char* file, int runs, Config (*translate)(const Jso
     config.patience = 1000;
     Scaler scaler(config, nullptr);
     std::vector<double> scales;
-    for (const char flag : run["overflow"].get<std::string>().substr(0, run["scale_after"].size())) {
+    for (const char flag :
+         run["overflow"].get<std::string>().substr(0, run["scale_after"].size())) {
       EXPECT_EQ(scaler.step(Evidence::of_flag(flag == '1')).apply(), flag == '0');
       scales.push_back(scaler.scale());
     }
@@ -30,17 +31,24 @@ void expect_reproduced(const char* file, int runs, Config (*translate)(const Jso
 }
 
 Config with_factors(const Json& peer, double init_scale, double min_scale) {
-  return {.init_scale = init_scale, .min_scale = min_scale,
-          .growth_factor = peer["growth_factor"].get<double>(), .backoff_factor = peer["backoff_factor"].get<double>(),
-          .growth_interval = peer["growth_interval"].get<int>(), .hysteresis = peer.value("hysteresis", 1)};
+  return {.init_scale = init_scale,
+          .min_scale = min_scale,
+          .growth_factor = peer["growth_factor"].get<double>(),
+          .backoff_factor = peer["backoff_factor"].get<double>(),
+          .growth_interval = peer["growth_interval"].get<int>(),
+          .hysteresis = peer.value("hysteresis", 1)};
 }
 
 TEST(Classic, ReproducesPyTorch) {
-  expect_reproduced("golden/torch.jsonl", 26, [](const Json& peer) { return with_factors(peer, peer["init_scale"], 0x1p-126); });
+  expect_reproduced("golden/torch.jsonl", 26, [](const Json& peer) {
+    return with_factors(peer, peer["init_scale"], 0x1p-126);
+  });
 }
 
 TEST(Classic, ReproducesMegatron) {
-  expect_reproduced("golden/megatron.jsonl", 22, [](const Json& peer) { return with_factors(peer, peer["initial_scale"], peer["min_scale"]); });
+  expect_reproduced("golden/megatron.jsonl", 22, [](const Json& peer) {
+    return with_factors(peer, peer["initial_scale"], peer["min_scale"]);
+  });
 }
 
 TEST(Classic, ReproducesDeepSpeedFromItsOwnConfig) {

@@ -11,7 +11,8 @@ TEST(Config, AnErrorNamesTheKeyTheValueAndTheRule) {
       {{.min_scale = -1}, "min_scale is -1, but must be between"},
       {{.max_scale = INFINITY}, "max_scale is inf, but must be between"},
       {{.min_scale = 8, .max_scale = 4}, "min_scale is 8, but must be at most max_scale (4)"},
-      {{.min_scale = 5, .max_scale = 7}, "min_scale is 5, but must be at most max_scale (7), with a power of two"},
+      {{.min_scale = 5, .max_scale = 7},
+       "min_scale is 5, but must be at most max_scale (7), with a power of two"},
       {{.patience = 0}, "patience is 0, but must be from 1 to"},
       {{.patience = 1LL << 32}, "patience is 4294967296, but must be from 1 to"},
       {{.max_norm = 0}, "max_norm is 0, but must be above 0"},
@@ -29,7 +30,11 @@ TEST(Config, AnErrorNamesTheKeyTheValueAndTheRule) {
 }
 
 TEST(Config, ScalesRoundToTheNearestBoundsInwardAndFactorsAwayFromOne) {
-  Trainer trainer({.init_scale = 1000, .min_scale = 3, .max_scale = 5000, .growth_factor = 1.1, .backoff_factor = 0.4});
+  Trainer trainer({.init_scale = 1000,
+                   .min_scale = 3,
+                   .max_scale = 5000,
+                   .growth_factor = 1.1,
+                   .backoff_factor = 0.4});
   EXPECT_THAT(trainer.said(Severity::warning),
               ElementsAre("min_scale is 3, which is not a power of two; using 4",
                           "max_scale is 5000, which is not a power of two; using 4096",
@@ -47,8 +52,9 @@ TEST(Config, TheDefaultStartGivesWayToTheBounds) {
 }
 
 TEST(Config, AnyClassicKeySelectsTheClassicEstimator) {
-  for (const Config& config : {Config{.growth_factor = 2}, Config{.backoff_factor = 0.5}, Config{.growth_interval = 2000},
-                               Config{.hysteresis = 1}, Config{.consecutive_hysteresis = false}}) {
+  for (const Config& config :
+       {Config{.growth_factor = 2}, Config{.backoff_factor = 0.5}, Config{.growth_interval = 2000},
+        Config{.hysteresis = 1}, Config{.consecutive_hysteresis = false}}) {
     Trainer trainer(config);
     trainer.run(1, broken_backward);
     EXPECT_EQ(trainer.exponent(), 15);

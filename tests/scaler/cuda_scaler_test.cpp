@@ -16,7 +16,8 @@ class DeviceStep : public OnBackend {
     memory = cuda::allocate<float>(3);
     const Tensor tensor{memory.get(), 2, DType::fp32, "layer.weight"};
     list = std::make_unique<cuda::TensorList>(Tensors{&tensor, 1}, stream);
-    scaler = std::make_unique<cuda::Scaler>(config, stream, [this](const Report& report) { reports.push_back(report); });
+    scaler = std::make_unique<cuda::Scaler>(
+        config, stream, [this](const Report& report) { reports.push_back(report); });
   }
 
   void TearDown() override {
@@ -26,7 +27,8 @@ class DeviceStep : public OnBackend {
   // Returns the scaled gradient.
   float backward(const Batch& batch) {
     const double scale = fetch(scaler->scale(), stream);
-    const std::array values{0.0F, static_cast<float>(batch.gradient_at(scale) * scale), static_cast<float>(batch.loss_value())};
+    const std::array values{0.0F, static_cast<float>(batch.gradient_at(scale) * scale),
+                            static_cast<float>(batch.loss_value())};
     transfer(memory.get(), values.data(), 3, stream);
     return values[1];
   }
@@ -37,7 +39,8 @@ class DeviceStep : public OnBackend {
   cudaGraphExec_t captured_step() {
     cudaGraph_t graph = nullptr;
     cudaGraphExec_t executable = nullptr;
-    cuda::require(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal), "starting a capture");
+    cuda::require(cudaStreamBeginCapture(stream, cudaStreamCaptureModeGlobal),
+                  "starting a capture");
     step();
     cuda::require(cudaStreamEndCapture(stream, &graph), "ending a capture");
     cuda::require(cudaGraphInstantiate(&executable, graph, 0), "instantiating a graph");
@@ -51,9 +54,11 @@ class DeviceStep : public OnBackend {
       const float scaled = backward(batch);
       const Decision expected = host.scaler.check(batch.optimizer, host.evidence(batch));
       const Decision got = fetch(scaler->unscale(batch.optimizer, loss(), *list, stream), stream);
-      ASSERT_EQ(std::tuple(got.action, got.reason, got.cause), std::tuple(expected.action, expected.reason, expected.cause));
+      ASSERT_EQ(std::tuple(got.action, got.reason, got.cause),
+                std::tuple(expected.action, expected.reason, expected.cause));
       if (got.apply()) {
-        ASSERT_NEAR(fetch(memory.get() + 1, stream), scaled * expected.multiplier, (1e-5 * scaled * expected.multiplier) + 1e-44);
+        ASSERT_NEAR(fetch(memory.get() + 1, stream), scaled * expected.multiplier,
+                    (1e-5 * scaled * expected.multiplier) + 1e-44);
       }
     }
     host.scaler.update();
@@ -88,7 +93,8 @@ TEST_P(DeviceStep, DecidesUnscalesAndReportsAsTheHostDoes) {
         scaler->restore(host.scaler.checkpoint(), stream);
         host.scaler.restore(of_device);
       }
-      for (int time = 0; time < std::min(stretch.times, 25); ++time) ASSERT_NO_FATAL_FAILURE(compare_step(host, stretch));
+      for (int time = 0; time < std::min(stretch.times, 25); ++time)
+        ASSERT_NO_FATAL_FAILURE(compare_step(host, stretch));
     }
     scaler->synchronize(stream);
     EXPECT_EQ(scaler->state(), host.scaler.state());
@@ -107,7 +113,9 @@ TEST_P(DeviceStep, AFailureLatchesAtOnceAndReachesTheHostExactlyLagStepsLater) {
     backward(healthy);
     EXPECT_EQ(fetch(step(), stream).action, Action::failed);
   }
-  EXPECT_THAT([&] { step(); }, ThrowsMessage<TrainingFailed>(AllOf(HasSubstr("step 1: training failed (nonfinite_loss)"), HasSubstr("layer.weight"))));
+  EXPECT_THAT([&] { step(); }, ThrowsMessage<TrainingFailed>(
+                                   AllOf(HasSubstr("step 1: training failed (nonfinite_loss)"),
+                                         HasSubstr("layer.weight"))));
   EXPECT_THROW(scaler->synchronize(stream), TrainingFailed);
 }
 
@@ -131,8 +139,10 @@ TEST_P(DeviceStep, ReplaysWithoutAPollLoseOldReportsButNeverTheFailure) {
   start({.scaling = Scaling::none, .patience = 100});
   cudaGraphExec_t graph = captured_step();
   backward(broken_backward);
-  for (int replay = 0; replay < 200; ++replay) cuda::require(cudaGraphLaunch(graph, stream), "launching a graph");
-  EXPECT_THAT([&] { scaler->synchronize(stream); }, ThrowsMessage<TrainingFailed>(HasSubstr("step 100")));
+  for (int replay = 0; replay < 200; ++replay)
+    cuda::require(cudaGraphLaunch(graph, stream), "launching a graph");
+  EXPECT_THAT([&] { scaler->synchronize(stream); },
+              ThrowsMessage<TrainingFailed>(HasSubstr("step 100")));
   EXPECT_THAT(reports.front().message(), HasSubstr("were lost"));
   cudaGraphExecDestroy(graph);
 }
@@ -162,6 +172,7 @@ TEST_P(DeviceStep, AStepIsTwoLaunchesAndLetsTheHostRunAhead) {
 
 }  // namespace
 
-INSTANTIATE_TEST_SUITE_P(Scaler, DeviceStep, testing::ValuesIn(backends_under_test()), name_of_backend);
+INSTANTIATE_TEST_SUITE_P(Scaler, DeviceStep, testing::ValuesIn(backends_under_test()),
+                         name_of_backend);
 
 }  // namespace scalekeeper::properties

@@ -18,7 +18,8 @@ std::vector<int> exponents_after(Trainer& trainer, int steps, const Batch& batch
 
 TEST(Measured, WarmupDropsFastAndThenClimbsToAMarginBelowTheEdge) {
   Trainer trainer({.init_scale = 0x1p32});
-  EXPECT_THAT(exponents_after(trainer, 13), ElementsAre(20, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 18));
+  EXPECT_THAT(exponents_after(trainer, 13),
+              ElementsAre(20, 8, 9, 10, 11, 12, 13, 14, 15, 16, 17, 18, 18));
   EXPECT_EQ(trainer.run(19), 0);
   EXPECT_EQ(trainer.scaler.state(), State::stable);
 }
@@ -63,7 +64,9 @@ TEST(Measured, AStepThatOurOwnDropEmptiedIsSkippedNotApplied) {
   trainer.run(6, broken_backward);
   trainer.said();
   EXPECT_EQ(trainer.scaler.step(trainer.evidence(healthy)).reason, Reason::vanished_gradients);
-  EXPECT_THAT(trainer.said(), ElementsAre(AllOf(HasSubstr("vanished"), HasSubstr("raised from 1.52587890625e-05 to 131072"))));
+  EXPECT_THAT(trainer.said(),
+              ElementsAre(AllOf(HasSubstr("vanished"),
+                                HasSubstr("raised from 1.52587890625e-05 to 131072"))));
 }
 
 TEST(Measured, ANarrowWindowIsFoundByBisection) {
@@ -76,7 +79,8 @@ TEST(Measured, ANarrowWindowIsFoundByBisection) {
 TEST(Measured, WithNoWindowAtAllOvershootsEndInFailureNotInALoop) {
   Trainer trainer;
   EXPECT_THAT([&] { trainer.run(100, {.level = -20, .hidden = 34}); },
-              ThrowsMessage<TrainingFailed>(AllOf(HasSubstr("stuck_at_floor"), HasSubstr("No scale fits"))));
+              ThrowsMessage<TrainingFailed>(
+                  AllOf(HasSubstr("stuck_at_floor"), HasSubstr("No scale fits"))));
 }
 
 TEST(Measured, AHugeGradientThatIsNeverInFp16DoesNotPinTheScale) {
@@ -138,7 +142,8 @@ TEST(Measured, ALimitThatItCannotSeeIsRetestedMoreAndMoreRarely) {
 TEST(Measured, AFailedLeapReturnsToTheScaleThatWorked) {
   Trainer trainer;
   trainer.run(100);
-  EXPECT_THAT(exponents_after(trainer, 8, {.hidden = 8}), ElementsAre(17, 15, 11, 17, 11, 12, 11, 11));
+  EXPECT_THAT(exponents_after(trainer, 8, {.hidden = 8}),
+              ElementsAre(17, 15, 11, 17, 11, 12, 11, 11));
 }
 
 TEST(Measured, AnOverflowAtAHeldScaleTeachesALowerEdgeWhichItThenForgets) {

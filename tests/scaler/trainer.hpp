@@ -41,17 +41,21 @@ struct Trainer {
 
   // `fp32_only` is the gradient of a parameter that is never held in fp16.
   Evidence evidence(const Batch& batch, double fp32_only = 0) const {
-    std::vector<float> values{static_cast<float>(fp32_only * scaler.scale()),
-                              static_cast<float>(batch.gradient_at(scaler.scale()) * scaler.scale())};
+    std::vector<float> values{
+        static_cast<float>(fp32_only * scaler.scale()),
+        static_cast<float>(batch.gradient_at(scaler.scale()) * scaler.scale())};
     const Tensor tensor{values.data(), values.size(), DType::fp32, "layer.weight"};
     const Evidence measured = scaler.measure(batch.loss_value(), {&tensor, 1});
-    return batch.route == properties::Route::flag ? Evidence::of_flag(measured.findings.census.offenders() > 0) : measured;
+    return batch.route == properties::Route::flag
+               ? Evidence::of_flag(measured.findings.census.offenders() > 0)
+               : measured;
   }
 
   // Returns how many steps were skipped.
   int run(int steps, const Batch& batch = healthy, double fp32_only = 0) {
     int skipped = 0;
-    for (int step = 0; step < steps; ++step) skipped += scaler.step(evidence(batch, fp32_only)).apply() ? 0 : 1;
+    for (int step = 0; step < steps; ++step)
+      skipped += scaler.step(evidence(batch, fp32_only)).apply() ? 0 : 1;
     return skipped;
   }
 

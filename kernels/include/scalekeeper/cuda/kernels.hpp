@@ -14,8 +14,8 @@ namespace scalekeeper::cuda {
 
 // A multiplier given by value, or read from device memory when the kernel runs.
 struct Multiplier {
-  Multiplier(float given) : value(given) {}                   // NOLINT(*-explicit-*)
-  Multiplier(const float* device) : on_device(device) {}      // NOLINT(*-explicit-*)
+  Multiplier(float given) : value(given) {}               // NOLINT(*-explicit-*)
+  Multiplier(const float* device) : on_device(device) {}  // NOLINT(*-explicit-*)
 
   float value = 0;
   const float* on_device = nullptr;

@@ -16,7 +16,7 @@ struct Promises {
   std::optional<double> min_scale{};  // Unset: the scale 1 is taken to be within bounds.
   std::optional<double> max_scale{};
   std::int64_t patience = 1;
-  std::int64_t skip_limit = 2500;  // The longest run of skips that `no_endless_skipping` allows.
+  std::int64_t skip_limit = 2500;   // The longest run of skips that `no_endless_skipping` allows.
   std::int64_t search_limit = 400;  // The steps within which `finds_a_scale` expects success.
   bool power_of_two = false;
   Scaling scaling = Scaling::dynamic;
@@ -25,8 +25,8 @@ struct Promises {
 // One optimizer's part of a step.
 struct Check {
   Batch batch;
-  double gradient = 0;  // The true one, as handed over: Batch::gradient_at().
-  bool stopped = false;  // The scaler gave a deliberate error.
+  double gradient = 0;              // The true one, as handed over: Batch::gradient_at().
+  bool stopped = false;             // The scaler gave a deliberate error.
   std::optional<double> applied{};  // The gradient that the optimizer stepped with, if it did.
   double clip = 1;                  // The factor that clipping should have applied.
   bool changed = false;             // Any weight or optimizer state did.

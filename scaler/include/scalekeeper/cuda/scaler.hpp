@@ -5,7 +5,8 @@
 //   for (const Batch& batch : data) {
 //     forward_backward(batch, loss, scaler.scale(), stream);  // Both are device pointers.
 //     const Decision* decision = scaler.step(loss, gradients, stream);  // Throws TrainingFailed.
-//     optimizer<<<grid, block, 0, stream>>>(decision);  // Returns at once unless decision->apply().
+//     optimizer<<<grid, block, 0, stream>>>(decision);  // Returns at once unless
+//     decision->apply().
 //   }
 //   scaler.synchronize(stream);
 //

@@ -1,0 +1,43 @@
+# shellcheck shell=bash
+# Installs and builds things, for the other scripts. They run from the top of the checkout.
+
+library_packages=(g++ cmake ninja-build libboost1.81-dev libfmt-dev libhwy-dev nlohmann-json3-dev)
+cli_packages=(libcli11-dev)
+test_packages=("${library_packages[@]}" "${cli_packages[@]}" libboost-context1.81-dev libgtest-dev
+  libgmock-dev librapidcheck-dev libbenchmark-dev libeigen3-dev libopenmpi-dev openmpi-bin spin git)
+clang_packages=(clang-19 libclang-rt-19-dev libomp-19-dev llvm-19)
+
+# Installs those of the Debian 12 packages that are missing. SCALEKEEPER_NO_INSTALL=1 skips it.
+need() {
+  [[ -z ${SCALEKEEPER_NO_INSTALL:-} ]] || return 0
+  if ! command -v apt-get >/dev/null; then
+    echo "Without apt-get, these Debian packages' equivalents are up to you: $*" >&2
+    return 0
+  fi
+  local package missing=() as_root=()
+  for package in "$@"; do
+    [[ $(dpkg-query -W -f '${db:Status-Status}' "$package" 2>/dev/null) == installed ]] || missing+=("$package")
+  done
+  ((${#missing[@]})) || return 0
+  echo "Installing with apt-get: ${missing[*]}"
+  ((EUID == 0)) || as_root=(sudo)
+  "${as_root[@]}" apt-get update -qq
+  "${as_root[@]}" env DEBIAN_FRONTEND=noninteractive \
+    apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+configure() { cmake --log-level=WARNING --preset "$@" >/dev/null; }
+
+build_develop() {
+  need "${test_packages[@]}"
+  configure develop
+  cmake --build --preset develop -j "$(nproc)" "$@"
+}
+
+build_sanitize() {
+  need "${test_packages[@]}" "${clang_packages[@]}"
+  configure sanitize
+  cmake --build --preset sanitize -j "$(nproc)" "$@"
+}
+
+test_python() { :; }

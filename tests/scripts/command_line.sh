@@ -1,0 +1,21 @@
+#!/usr/bin/env bash
+# The command line's output and exit statuses.
+# shellcheck source=tests/scripts/common.sh
+source "$(dirname "$0")/common.sh"
+
+tool=$bin/scalekeeper
+traces=$source_dir/tests/data/traces
+
+expect 0 'plain +pytorch +49 +3.31%' "$tool" simulate "$traces"/*.csv --plot all.svg
+grep -q 'transformer_lm (plain)' all.svg || fail "the plot lacks a panel"
+expect 0 '"skipped_steps": 22' "$tool" simulate --json --variant plain "$traces/gru_seq2seq_sum.csv"
+
+echo '{"fp16": {"enabled": true, "min_loss_scale": 1}}' >floor.json
+expect 1 'fails on gru_seq2seq_sum.csv \(stuck_at_floor\)' \
+  "$tool" simulate --deepspeed-config floor.json "$traces/gru_seq2seq_sum.csv"
+
+sed '3s/,/,x/' "$traces/mlp_batch2.csv" >bad.csv
+expect 2 'bad.csv: line 3: loss is "x' "$tool" simulate bad.csv
+expect 2 'missing.csv: No such file' "$tool" simulate missing.csv
+expect 2 'must end in .svg' "$tool" simulate --plot bad.csv "$traces/mlp_batch2.csv"
+expect 2 'subcommand is required' "$tool"
