@@ -1,8 +1,7 @@
 find_package(CLI11 REQUIRED)
 
-scalekeeper_executable(scalekeeper_cli files.cpp main.cpp simulate.cpp)
+scalekeeper_executable(scalekeeper_cli audit.cpp child.cpp explain.cpp files.cpp main.cpp simulate.cpp)
 set_target_properties(scalekeeper_cli PROPERTIES OUTPUT_NAME scalekeeper)
 target_compile_definitions(scalekeeper_cli PRIVATE SCALEKEEPER_VERSION="${PROJECT_VERSION}")
 target_link_libraries(scalekeeper_cli PRIVATE scalekeeper::analysis scalekeeper::properties
-                                              CLI11::CLI11 nlohmann_json::nlohmann_json)
-install(TARGETS scalekeeper_cli)
+                                              Boost::headers CLI11::CLI11 nlohmann_json::nlohmann_json)

@@ -23,4 +23,21 @@ struct SimulateOptions {
 
 int simulate(const SimulateOptions& options);
 
+struct ExplainOptions {
+  std::string log;
+  std::string plot;
+  bool json = false;
+};
+
+int explain(const ExplainOptions& options);
+
+struct AuditOptions {
+  std::vector<std::string> command;
+  std::uint64_t seed = 1;
+  double timeout = 60;  // Seconds for one answer.
+  bool json = false;
+};
+
+int audit(const AuditOptions& options);
+
 }  // namespace scalekeeper::cli

@@ -34,6 +34,25 @@ CLI::App* add_simulate(CLI::App& app, SimulateOptions& options) {
   return command;
 }
 
+CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
+  CLI::App* command = app.add_subcommand("explain", "Say from a training log what went wrong, if anything did");
+  command->add_option("LOG", options.log, "The log, or - for standard input")->required();
+  command->add_option("--plot", options.plot, "Draw the scale and the loss, with the skips marked")
+      ->type_name("FILE.svg")->check(must_be_svg);
+  command->add_flag("--json", options.json, "Print JSON");
+  return command;
+}
+
+CLI::App* add_audit(CLI::App& app, AuditOptions& options) {
+  CLI::App* command = app.add_subcommand("audit", "Hold any loss scaler to the rules");
+  command->add_option("COMMAND", options.command, "After --, a program that speaks the audit protocol")->required();
+  command->add_option("--seed", options.seed, "Chooses the scenarios")->capture_default_str();
+  command->add_option("--timeout", options.timeout, "Seconds to wait for each answer")
+      ->capture_default_str()->check(CLI::Range(0.01, 86400.0));
+  command->add_flag("--json", options.json, "Print JSON");
+  return command;
+}
+
 int run(int argc, char** argv) {
   CLI::App app("A verified loss scaler for mixed-precision training.", "scalekeeper");
   app.footer("Exit status: 0 fine, 1 a problem was found, 2 bad usage or unusable input.");
@@ -42,6 +61,10 @@ int run(int argc, char** argv) {
   int status = exit_fine;
   SimulateOptions simulate_options;
   add_simulate(app, simulate_options)->callback([&] { status = simulate(simulate_options); });
+  ExplainOptions explain_options;
+  add_explain(app, explain_options)->callback([&] { status = explain(explain_options); });
+  AuditOptions audit_options;
+  add_audit(app, audit_options)->callback([&] { status = audit(audit_options); });
   try {
     app.parse(argc, argv);
   } catch (const CLI::ParseError& error) {

@@ -20,5 +20,6 @@ install(FILES ${PROJECT_BINARY_DIR}/scalekeeperConfig.cmake
 add_custom_target(scalekeeper_installed)
 add_dependencies(scalekeeper_installed ${exported})
 if(TARGET scalekeeper_cli)
+  install(TARGETS scalekeeper_cli)
   add_dependencies(scalekeeper_installed scalekeeper_cli)
 endif()

@@ -19,4 +19,12 @@ fuzz_target(cuda_kernels kernel_checks scalekeeper::emulated)
 target_sources(fuzz_cuda_kernels PRIVATE ../properties/kernels/cuda_backend.cpp)
 fuzz_target(deepspeed_config scalekeeper::properties)
 fuzz_target(events scalekeeper::properties)
+fuzz_target(log scalekeeper::analysis Boost::headers)
 fuzz_target(trace scalekeeper::analysis)
+
+# A user's own target, which finds a fault in the example scaler within moments.
+scalekeeper_executable(fuzz_example ../examples/audit/fuzz_target.cpp)
+target_link_libraries(fuzz_example PRIVATE scalekeeper::properties ${SCALEKEEPER_FUZZ_ENGINE})
+add_test(NAME fuzz.example_finds_a_fault COMMAND sh -c "$<TARGET_FILE:fuzz_example> -seed=1 -runs=100000")
+set_tests_properties(fuzz.example_finds_a_fault
+                     PROPERTIES LABELS fuzz PASS_REGULAR_EXPRESSION "[a-z]+_[a-z_]+: step [0-9]+: ")

@@ -10,10 +10,7 @@ namespace {
 
 // Returns the checkpoint after a mix of steps.
 std::string go_on(Scaler& scaler) {
-  try {
-    scaler.update();
-  } catch (const UsageError&) {  // NOLINT(bugprone-empty-catch): no step was open
-  }
+  if (scaler.in_step()) scaler.update();
   for (const float peak : {1e4F, INFINITY, 1e-9F, 9e4F, INFINITY, INFINITY, 0.0F, 1.0F}) {
     const float scale = scaler.scale();
     const bool failed = scaler.state() == State::failed;

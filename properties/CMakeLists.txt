@@ -1,5 +1,6 @@
 scalekeeper_library(
   scalekeeper_properties properties
+  audit.cpp
   choose.cpp
   play.cpp
   print.cpp

@@ -34,7 +34,9 @@ Verdict skip_changes_nothing(const Trial& trial) {
   return judge.each_check(trial.history, [&](const Step& /*step*/, const Check& check) {
     const bool told_rightly =
         check.stopped || check.said_skipped.value_or(skipped(check)) == skipped(check);
-    if (check.applied && told_rightly) return;
+    // Stepping with zeros in place of an overflow is a skip too, but momentum and decay go on.
+    const bool zeroed = overflows(check) && check.applied == 0;
+    if (check.applied && !zeroed && told_rightly) return;
     judge.expect(told_rightly && !check.changed, "{}",
                  !told_rightly
                      ? (check.applied ? "an applied step was said to be skipped"
@@ -145,9 +147,10 @@ Verdict no_false_failure(const Trial& trial) {
       run = check.applied ? 0 : run + (overflows(check) || bad_loss(check) ? 1 : 0);
       if (failed || (run == 0 && !check.stopped)) continue;
       failed = check.stopped;
-      judge.expect(!failed || run >= promises.patience,
-                   "it stopped after {} bad batches in a row, with a patience of {}", run,
-                   promises.patience);
+      const std::int64_t patience =
+          promises.patience.value_or(step.scale_before <= promises.min_scale.value_or(1) ? 1 : 2);
+      judge.expect(!failed || run >= patience,
+                   "it stopped after {} bad batches in a row, with a patience of {}", run, patience);
     }
   });
 }
@@ -156,7 +159,7 @@ Verdict no_false_failure(const Trial& trial) {
 bool has_usable_scale(const Batch& batch, const Promises& promises) {
   if (batch.loss > LossStatus::finite || batch.gradient != Gradient::sound) return false;
   return std::isfinite(batch.gradient_at(promises.min_scale.value_or(1))) &&
-         (batch.hidden <= 16 || promises.patience >= 8);
+         (batch.hidden <= 16 || promises.patience.value_or(8) >= 8);
 }
 
 // Judges each run of one healthy batch that follows an applied step, or starts the training.

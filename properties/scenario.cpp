@@ -97,11 +97,11 @@ Scenario generate_scenario(Choose& choose) {
   return scenario;
 }
 
-Scenario generate_black_box_scenario(Choose& choose, int longest) {
+Scenario generate_black_box_scenario(Choose& choose) {
   Scenario scenario;
   for (int left = choose.between(1, 8); left > 0; --left) {
-    const int times = choose.one_in(10) ? longest : choose.among({1, 1, 1, 2, 5, 24, 24, 150, 450});
-    Stretch stretch{.times = std::min(times, longest), .batches = {generate_batch(choose)}};
+    const int times = choose.one_in(60) ? longest_stretch : choose.among({1, 1, 1, 2, 5, 24, 24, 60, 60, 450});
+    Stretch stretch{.times = times, .batches = {generate_batch(choose)}};
     if (choose.one_in(4)) stretch.aside = Aside::checkpoint;
     scenario.script.push_back(stretch);
   }

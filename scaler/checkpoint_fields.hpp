@@ -64,6 +64,7 @@ void describe(auto& archive, Trend& trend) {
   archive.field("level", trend.level, -limit, limit);
   archive.field("usual", trend.usual, -limit, limit);
   archive.field("highest", trend.highest, -limit, limit);
+  archive.field("last", trend.last, -limit, limit);
   archive.field("spread", trend.spread, -limit, limit);
   archive.field("now", trend.now, -limit, limit);
   archive.field("score", trend.score, Pace{}.sustain);

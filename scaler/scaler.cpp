@@ -76,6 +76,15 @@ void Scaler::reconfigure(const Config& config) {
   adapt(parts_->core, parts_->setup);
 }
 
+void Scaler::adopt(double scale, std::int32_t clean_steps) {
+  const Policy& policy = parts_->setup.policy;
+  const bool dynamic = policy.scaling == Scaling::dynamic;
+  const std::int32_t exponent = dynamic ? nearest_exponent("the adopted scale", scale) : policy.init_exponent;
+  reset();
+  parts_->core.reseed<Msm>(policy, exponent);
+  parts_->core.classic.clean_steps = clamped(clean_steps, 0, count_limit);
+}
+
 void Scaler::reset() {
   parts_->core.reset<Msm>(parts_->setup.policy);
   parts_->journal = {};
@@ -87,11 +96,24 @@ void Scaler::restore(std::string_view checkpoint) {
   static_cast<Snapshot&>(*parts_) = load(checkpoint, parts_->setup);
 }
 
+std::pair<float, float> Scaler::bounds() const {
+  const Policy& policy = parts_->setup.policy;
+  return {power_of_two(policy.min_exponent), power_of_two(policy.max_exponent)};
+}
+
 State Scaler::state() const { return parts_->core.state; }
 Cause Scaler::cause() const { return parts_->core.memory.cause; }
+bool Scaler::in_step() const { return parts_->journal.check_count > 0; }
 bool Scaler::warns(Warning warning) const { return parts_->journal.warns(warning); }
 std::uint64_t Scaler::steps() const { return parts_->core.steps; }
 std::uint64_t Scaler::skips() const { return parts_->core.skips; }
+std::int32_t Scaler::clean_steps() const { return parts_->core.classic.clean_steps; }
+bool Scaler::would_skip(std::uint32_t optimizer, const Evidence& evidence) const {
+  require_unchecked(parts_->journal.checked(), optimizer);
+  Core trial = parts_->core;
+  return !trial.check<Msm>(parts_->setup.policy, optimizer, evidence.findings).decision.apply();
+}
+
 bool Scaler::loss_excused() const { return parts_->core.memory.excuse_steps > 0; }
 
 }  // namespace scalekeeper

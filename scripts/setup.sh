@@ -40,4 +40,34 @@ build_sanitize() {
   cmake --build --preset sanitize -j "$(nproc)" "$@"
 }
 
-test_python() { :; }
+# The tools and peers in .venv, without the package itself.
+build_venv() {
+  need python3-venv python3-dev
+  [[ -x .venv/bin/python ]] || python3 -m venv .venv
+  cmp -s requirements-dev.txt .venv/installed.txt && return
+  echo "Installing into .venv with pip, several GB in all: $(grep -v '^#' requirements-dev.txt | xargs)"
+  .venv/bin/python -m pip install --quiet --no-compile -r requirements-dev.txt
+  cp requirements-dev.txt .venv/installed.txt
+}
+
+build_python() {
+  need "${library_packages[@]}" "${cli_packages[@]}" libboost-context1.81-dev
+  build_venv
+  echo "Building the package into .venv"
+  # Without a card, machine code for one kind is enough to show that it compiles.
+  nvidia-smi -L >/dev/null 2>&1 || local -x CUDAARCHS=80-real
+  .venv/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
+    -C build-dir=build/python -C cmake.define.SCALEKEEPER_PYTHON_EMULATED=ON .
+}
+
+run_pytest() { PATH=$PWD/.venv/bin:$PATH .venv/bin/python -m pytest -q "$@"; }
+
+test_python() {
+  build_python
+  run_pytest tests/python
+}
+
+test_frameworks() {
+  build_python
+  run_pytest tests/frameworks
+}

@@ -44,7 +44,8 @@ if(SCALEKEEPER_WITH_CUDA)
   register(gpu_tests gpu "*")
 endif()
 
-add_tests(scaler_properties ../properties/suites/estimator_properties.cpp
+add_tests(scaler_properties ../properties/suites/audit_test.cpp
+          ../properties/suites/estimator_properties.cpp
           ../properties/suites/scaler_properties.cpp)
 register(scaler_properties properties "*")
 
@@ -60,7 +61,7 @@ add_tests(
 target_link_libraries(scaler_tests PRIVATE nlohmann_json::nlohmann_json)
 register(scaler_tests unit "*")
 
-add_tests(analysis_tests analysis/simulate_test.cpp analysis/trace_test.cpp)
+add_tests(analysis_tests analysis/log_test.cpp analysis/simulate_test.cpp analysis/trace_test.cpp)
 target_link_libraries(analysis_tests PRIVATE scalekeeper::analysis)
 register(analysis_tests unit "*")
 

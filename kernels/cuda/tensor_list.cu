@@ -48,11 +48,10 @@ TensorList::TensorList(Tensors tensors, cudaStream_t stream)
 
 void TensorList::rebind(Tensors tensors, cudaStream_t stream) {
   require_valid(Pass::census, tensors);
-  // The same counts keep a captured launch valid.
-  if (!std::ranges::equal(tensors, tensors_, {}, &Tensor::count, &Tensor::count)) {
+  if (tensors.size() != tensors_.size()) {
     throw std::invalid_argument(
-        "rebind() was given tensors of another number or size than the list was built for; "
-        "build a new TensorList for those");
+        "rebind() was given another number of tensors than the list was built for; give a missing "
+        "one a count of 0, or build a new TensorList");
   }
   segment_count_ = 0;
   chunk_count_ = 0;

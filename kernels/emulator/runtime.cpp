@@ -17,6 +17,7 @@ struct CUgraph_st {
 };
 
 struct CUstream_st {
+  static inline bool eager = false;
   std::deque<Work> queue;
   std::size_t done = 0;
   cudaGraph_t capture = nullptr;
@@ -26,6 +27,7 @@ struct CUstream_st {
       capture->work.push_back(std::move(work));
     } else {
       queue.push_back(std::move(work));
+      if (eager) run_until(enqueued());
     }
     return cudaSuccess;
   }
@@ -188,6 +190,8 @@ cudaError_t cudaGraphExecDestroy(cudaGraphExec_t executable) {
 namespace scalekeeper::emulator {
 
 const Calls& calls() { return counted; }
+
+void run_at_once() { CUstream_st::eager = true; }
 
 std::size_t backlog(cudaStream_t stream) { return resolve(stream).queue.size(); }
 

@@ -83,7 +83,7 @@ struct Measured {
     if (first) ceiling = seen.exponent - 1;
     if (first && !seen.warmup) wait = lesser(wait * wait_growth, +max_wait);
     if (probe_failed) return last_applied;
-    if (too_low == no_floor) return seen.exponent - drop;
+    // No further than halfway to where the gradients vanished.
     return greater(seen.exponent - drop, (seen.exponent + too_low + 1) >> 1);
   }
 

@@ -42,7 +42,7 @@ using Table = boost::mp11::mp_list<
   Row<Warmup,    Update,   none,      climb_back,    vanished>,
   Row<Warmup,    Update,   none,      hold,          All<overflowed, hysteresis_left>>,
   Row<Warmup,    Update,   none,      back_off,      All<overflowed, Not<hysteresis_left>>>,
-  Row<Warmup,    Reseed,   none,      reseed,        dynamic>,
+  Row<Warmup,    Reseed,   none,      reseed,        none>,
   Row<Warmup,    Reset,    none,      forget,        none>,
 
   // Searching: until the scale has held for a while.

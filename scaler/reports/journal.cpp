@@ -8,8 +8,7 @@
 namespace scalekeeper {
 namespace {
 
-constexpr std::array all_warnings{Warning::diverging, Warning::stalling, Warning::scale_below_one,
-                                  Warning::loss_not_finite};
+
 
 ScaleMove change_in(const Record& record) {
   return record.exponent_after < record.exponent_before ? ScaleMove::lowered : ScaleMove::raised;

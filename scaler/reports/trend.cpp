@@ -12,7 +12,7 @@ constexpr Trend::Rule loss_rule{.share_of_level = 0.5, .share_of_progress = 0.25
 // In octaves: eight times the usual norm, and more than it was at its highest.
 constexpr Trend::Rule log_norm_rule{.share_of_level = 0, .share_of_progress = 1.25, .fixed = 3};
 
-constexpr double noise_multiple = 4;
+constexpr double noise_multiple = 3;
 constexpr double slow_rise = 32;  // How much slower than `level` the usual level rises.
 
 }  // namespace
@@ -32,7 +32,8 @@ void Trend::observe(std::uint64_t step, double value, const Rule& rule, const Pa
   score = std::max(score - 1, 0);
   alarmed = alarmed && score > 0;
   if (learning) ++samples;
-  if (samples > 1) spread += (std::abs(value - level) - spread) / samples;
+  if (samples > 1) spread += (std::abs(value - last) - spread) / samples;
+  last = value;
   level += (value - level) / samples;
   usual = learning ? level : std::min(level, usual + ((level - usual) / (slow_rise * samples)));
   highest = learning ? level : std::max(highest, usual);

@@ -26,7 +26,8 @@ struct Trend {
   double level = 0;          // A moving mean of the values that were not far above.
   double usual = 0;          // Follows `level` down at once, and up slowly.
   double highest = 0;
-  double spread = 0;       // The mean distance of those values from `level`.
+  double last = 0;
+  double spread = 0;       // The mean change from one of those to the next: noise, not trend.
   double now = 0;          // A moving mean of the values that were far above.
   std::int32_t score = 0;  // Up one for each of those, and down one for any other.
   std::uint64_t since_step = 0;

@@ -37,7 +37,7 @@ def kernel_layers(suite: str, target: str) -> dict[str, list[list[str]]]:
 
 POLICY_LAYERS = {
     "unit": [gtest("scaler_tests"), gtest("analysis_tests", "Policy.*")],
-    "properties": [gtest("scaler_properties", "-Shrinking.*:Generators.*")],
+    "properties": [gtest("scaler_properties", "-Shrinking.*:Generators.*:Audit.*")],
     "fuzz": [replay("events")],
 }
 LAYERS = {

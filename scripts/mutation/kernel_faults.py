@@ -26,7 +26,7 @@ KERNEL_FAULTS = [
         "!FAULT && SAME",
     ),
     ("32-bit index of the offender", SLICE, "place.index += count;", "SAME if (FAULT) place.index = static_cast<std::uint32_t>(place.index);"),
-    ("32-bit offset", "kernels/cpu/slice.hpp", "(from * size_of(whole.dtype))", "((FAULT ? from & 0xffffffff : from) * size_of(whole.dtype))"),
+    ("32-bit offset", "kernels/cpu/slice.hpp", "(from * size_of(whole.dtype))", "(SAME & (FAULT ? 0xffffffffULL : ~0ULL))"),
     ("huge and tiny squares summed in fp32", SLICE, "!squares_fit_fp32(found.max_abs)", "!FAULT && SAME"),
     ("an Inf is taken for finite", SLICE, "!std::isfinite(found.max_abs)", "(FAULT ? std::isnan(found.max_abs) : SAME)"),
     ("NaN lost in the maximum", LOOPS, "max = hn::Max(max, abs);", "max = hn::Max(max, FAULT ? hn::IfThenZeroElse(hn::Gt(abs, inf), abs) : abs);"),

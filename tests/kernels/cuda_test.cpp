@@ -33,8 +33,7 @@ TEST_P(Cuda, AListIsReusedAndFollowsItsTensorsToNewAddresses) {
   tensor.data = memory.get() + 2;
   list.rebind({&tensor, 1}, nullptr);
   EXPECT_EQ(fetch(list.run(Pass::census, 1.0F, nullptr)).nan, 1U);
-  tensor.count = 1;
-  EXPECT_THROW(list.rebind({&tensor, 1}, nullptr), std::invalid_argument);
+  EXPECT_THROW(list.rebind({}, nullptr), std::invalid_argument);
   EXPECT_THROW(list.run(Pass::accumulate, 1.0F, nullptr), std::invalid_argument);
 }
 

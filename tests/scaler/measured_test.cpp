@@ -44,6 +44,8 @@ TEST(Measured, AfterABurstOfNanGradientsItIsBackAtOnceAndThenRetestsTheRest) {
   EXPECT_EQ(trainer.exponent(), usual - 1);
   EXPECT_EQ(trainer.run(300), 0);
   EXPECT_EQ(trainer.exponent(), usual);
+  // Where the gradients vanished last time says nothing of the next descent.
+  EXPECT_THAT(exponents_after(trainer, 6, broken_backward), ElementsAre(17, 15, 11, 3, -9, -16));
 }
 
 TEST(Measured, AShortBurstIsUndoneInOneStepWithOrWithoutACensus) {

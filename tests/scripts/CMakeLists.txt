@@ -5,6 +5,7 @@ function(script_test name label)
   set_tests_properties(${name} PROPERTIES LABELS ${label} SKIP_RETURN_CODE 77)
 endfunction()
 
+script_test(audit unit)
 script_test(demo unit)
 script_test(command_line unit)
 script_test(mpi unit)

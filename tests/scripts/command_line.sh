@@ -19,3 +19,15 @@ expect 2 'bad.csv: line 3: loss is "x' "$tool" simulate bad.csv
 expect 2 'missing.csv: No such file' "$tool" simulate missing.csv
 expect 2 'must end in .svg' "$tool" simulate --plot bad.csv "$traces/mlp_batch2.csv"
 expect 2 'subcommand is required' "$tool"
+
+logs=$source_dir/tests/data/logs
+expect 0 '^healthy: This is normal' "$tool" explain "$logs/ds_new_hysteresis_sawtooth.log"
+expect 1 'would have stopped by step 28' "$tool" explain --plot run.svg "$logs/ds_old_pipeline_nan_loss.log"
+grep -q 'skipped step' run.svg || fail "the plot lacks its skips"
+expect 1 '"final_scale": null' "$tool" explain --json - <"$logs/ds_bf16_silent_skips.log"
+expect 2 '^Next time: Log the loss' "$tool" explain - </dev/null
+expect 2 'binary file' "$tool" explain "$tool"
+gzip -c "$logs/megatron_loss_climbs.log" >log.gz
+expect 2 'binary file' "$tool" explain log.gz
+head -c 2000000 /dev/zero | tr '\0' x >long.log
+expect 2 'line 1 is longer than the limit' "$tool" explain long.log

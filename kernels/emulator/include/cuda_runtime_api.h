@@ -62,6 +62,9 @@ struct Calls {
 
 const Calls& calls();
 
+// From now on, work runs as soon as it is queued.
+void run_at_once();
+
 // Pieces of work that are queued and have not run.
 std::size_t backlog(cudaStream_t stream);
 

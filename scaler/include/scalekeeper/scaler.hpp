@@ -19,6 +19,7 @@
 #include <memory>
 #include <string>
 #include <string_view>
+#include <utility>
 
 #include "scalekeeper/config.hpp"
 #include "scalekeeper/decision.hpp"
@@ -59,6 +60,8 @@ class Scaler {
   void set_scale(double scale);
   // Between steps: changes the settings and keeps the counters. Throws ConfigError.
   void reconfigure(const Config& config);
+  // Starts afresh from another scaler's scale, and its count of clean steps since a change.
+  void adopt(double scale, std::int32_t clean_steps);
   // As newly constructed.
   void reset();
 
@@ -67,11 +70,16 @@ class Scaler {
   // Throws CheckpointError.
   void restore(std::string_view checkpoint);
 
+  [[nodiscard]] std::pair<float, float> bounds() const;  // Of the scale, after rounding.
   [[nodiscard]] State state() const;
   [[nodiscard]] Cause cause() const;
+  [[nodiscard]] bool in_step() const;  // Between a check and its update.
   [[nodiscard]] bool warns(Warning warning) const;
   [[nodiscard]] std::uint64_t steps() const;  // Completed, applied or not.
   [[nodiscard]] std::uint64_t skips() const;  // Checks that were not applied.
+  [[nodiscard]] std::int32_t clean_steps() const;  // Toward the classic estimator's next growth.
+  // Whether check() would not apply this. Replicas need to merge their evidence only then.
+  [[nodiscard]] bool would_skip(std::uint32_t optimizer, const Evidence& evidence) const;
   // A bad loss has lately come with finite gradients, so a bad loss explains no overflow.
   [[nodiscard]] bool loss_excused() const;
 

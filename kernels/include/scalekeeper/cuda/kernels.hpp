@@ -32,6 +32,7 @@ class TensorList {
   TensorList(Tensors tensors, cudaStream_t stream);
 
   // Follows the same tensors to new addresses. Ordered on `stream`; neither allocates nor waits.
+  // A graph that was captured earlier stays valid only if their counts are the same too.
   void rebind(Tensors tensors, cudaStream_t stream);
 
   // Runs `pass` in one launch, ordered on `stream`; neither allocates nor waits, and may be

@@ -15,7 +15,8 @@ namespace scalekeeper::properties {
 struct Promises {
   std::optional<double> min_scale{};  // Unset: the scale 1 is taken to be within bounds.
   std::optional<double> max_scale{};
-  std::int64_t patience = 1;
+  // Unset: it may stop at the second bad batch in a row, or at the first if it is at its floor.
+  std::optional<std::int64_t> patience{};
   std::int64_t skip_limit = 2500;   // The longest run of skips that `no_endless_skipping` allows.
   std::int64_t search_limit = 400;  // The steps within which `finds_a_scale` expects success.
   bool power_of_two = false;

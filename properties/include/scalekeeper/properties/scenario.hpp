@@ -70,9 +70,11 @@ struct Scenario {
 // Any config, several optimizers and ranks, and every aside.
 Scenario generate_scenario(Choose& choose);
 
-// One optimizer and checkpoints only, which any scaler can play, with bursts and calm stretches of
-// up to `longest` steps.
-Scenario generate_black_box_scenario(Choose& choose, int longest);
+// Longer than the bound of `no_endless_skipping`, and than any scaler's usual growth interval.
+inline constexpr int longest_stretch = 2600;
+
+// One optimizer and checkpoints only, which any scaler can play.
+Scenario generate_black_box_scenario(Choose& choose);
 
 // Scenarios that are one step simpler, boldest first.
 std::vector<Scenario> simpler(const Scenario& scenario);

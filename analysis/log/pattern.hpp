@@ -1,0 +1,50 @@
+// Finds the formats of formats.hpp in a line. Regular expressions with captures manage about a
+// tenth of the speed that a gigabyte of log calls for.
+#pragma once
+
+#include <array>
+#include <cstdint>
+#include <cstring>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "analysis/log/formats.hpp"
+
+namespace scalekeeper::analysis {
+
+class Matcher {
+ public:
+  Matcher();
+
+  struct Match {
+    const Format* format;
+    std::size_t begin;
+    std::size_t end;
+  };
+
+  // The first match from `from` on, with its fields in `captures`. No format: there is none.
+  Match find(std::string_view line, std::size_t from, Event& captures) const;
+
+ private:
+  struct Token {
+    char kind;  // ' ', '=', ',', '{' for a field, or 'a' for text.
+    Field field;
+    std::string text;
+  };
+
+  struct Pattern {
+    const Format* format;
+    std::uint32_t head;  // The first four characters.
+    std::vector<Token> tokens;
+  };
+
+  // The end of the match, or null.
+  static const char* match(const Pattern& pattern, const char* at, const char* end, Event& captures);
+
+  // Most positions are dismissed by one look-up of their next four characters.
+  std::array<std::uint8_t, 1 << 14> bucket_of_{};
+  std::vector<std::vector<Pattern>> buckets_{{}};
+};
+
+}  // namespace scalekeeper::analysis

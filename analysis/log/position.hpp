@@ -1,0 +1,60 @@
+// Where in a log and in a run something happened.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <utility>
+
+#include "analysis/log/event.hpp"
+
+namespace scalekeeper::analysis {
+
+struct Position {
+  std::uint64_t line = 0;
+  std::optional<std::uint64_t> step;  // Only roughly, for a line that shows none.
+  double x = 0;                       // The step, made to grow across epochs.
+};
+
+// Follows the best of the counters that a log shows.
+class Clock {
+ public:
+  void read(const Event& record) {
+    if (record.has(Field::step)) {
+      set(Field::step, record[Field::step]);
+    } else if (record.has(Field::bar) && (record[Field::bar] > 0 || !now_.step)) {
+      set(Field::bar, record[Field::bar]);
+    } else if (record.has(Field::tick) && record.has(Field::loss)) {
+      set(Field::tick, record[Field::tick] + (record.get(Field::epoch).value_or(0) * record.get(Field::length).value_or(0)));
+    }
+  }
+
+  [[nodiscard]] Position at(const Event& event) const { return {event.line, now_.step, now_.x}; }
+
+  // A skip that shows no step is the next one after what is known.
+  Position next_skip(const Event& event) {
+    ++skips_since_;
+    if (!now_.step) return {event.line, std::nullopt, static_cast<double>(skips_since_)};
+    return {event.line, *now_.step + skips_since_, now_.x + static_cast<double>(skips_since_)};
+  }
+
+ private:
+  void set(Field counter, double value) {
+    const auto worth = [](Field field) { return field == Field::step ? 3 : field == Field::tick ? 2 : 1; };
+    if (now_.step && worth(counter) < worth(counter_)) return;
+    const auto step = static_cast<std::uint64_t>(std::min(value, 1e15));
+    if (std::exchange(counter_, counter) != counter || counter == Field::step) {
+      offset_ = 0;
+    } else if (counter == Field::tick && now_.step > step) {
+      offset_ = now_.x;
+    }
+    if (now_.step != step) skips_since_ = 0;
+    now_ = {0, step, offset_ + static_cast<double>(step)};
+  }
+
+  Position now_;
+  Field counter_ = Field::bar;
+  double offset_ = 0;
+  std::uint64_t skips_since_ = 0;
+};
+
+}  // namespace scalekeeper::analysis

@@ -1,0 +1,161 @@
+#include "python/native/gradients.hpp"
+
+#include <nanobind/stl/string.h>
+#include <nanobind/stl/vector.h>
+
+#include <algorithm>
+#include <optional>
+#include <utility>
+
+#include "scalekeeper/kernels.hpp"
+
+namespace scalekeeper::python {
+namespace {
+
+// Looked up once, and never released.
+struct Torch {
+  static nb::handle name(const char* text) { return PyUnicode_InternFromString(text); }
+  static nb::handle member(const char* text) { return nb::object(nb::module_::import_("torch").attr(text)).release(); }
+
+  nb::handle tensor = member("Tensor");
+  nb::handle strided = member("strided");
+  nb::handle float32 = member("float32");
+  nb::handle float16 = member("float16");
+  nb::handle bfloat16 = member("bfloat16");
+  nb::handle grad = name("grad");
+  nb::handle dtype = name("dtype");
+  nb::handle layout = name("layout");
+  nb::handle is_cpu = name("is_cpu");
+  nb::handle is_contiguous = name("is_contiguous");
+  nb::handle data_ptr = name("data_ptr");
+  nb::handle numel = name("numel");
+};
+
+const Torch& torch() {
+  static const Torch looked_up;
+  return looked_up;
+}
+
+nb::object call(nb::handle object, nb::handle method) {
+  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
+  if (result == nullptr) throw nb::python_error();
+  return nb::steal(result);
+}
+
+// Nothing for a device that this build cannot serve.
+std::optional<int> device_of(nb::handle tensor) {
+#ifdef SCALEKEEPER_EMULATED_CUDA
+  if (nb::getattr(tensor, torch().is_cpu).is(Py_True)) return 0;
+#else
+  if (nb::getattr(tensor, torch().is_cpu).is(Py_True)) return cpu_device;
+#endif
+#ifdef SCALEKEEPER_WITH_CUDA
+  if (tensor.attr("is_cuda").is(Py_True)) return nb::cast<int>(tensor.attr("get_device")());
+#endif
+  return std::nullopt;
+}
+
+}  // namespace
+
+void Gradients::clear(std::size_t count) {
+  count_ = count;
+  has_fp16_ = false;
+  owners_.clear();
+  for (auto& [device, table] : tables_) table.in_use = false;
+}
+
+bool Gradients::put(std::size_t position, nb::handle tensor) {
+  const Torch& names = torch();
+  if (!tensor.type().is(names.tensor) || !nb::getattr(tensor, names.layout).is(names.strided)) return false;
+  const nb::object dtype = nb::getattr(tensor, names.dtype);
+  if (!dtype.is(names.float32) && !dtype.is(names.float16) && !dtype.is(names.bfloat16)) return false;
+  const std::optional<int> device = device_of(tensor);
+  if (!device || !call(tensor, names.is_contiguous).is(Py_True)) return false;
+
+  Table& table = tables_[*device];
+  if (!std::exchange(table.in_use, true)) table.tensors.assign(count_, {});
+  has_fp16_ = has_fp16_ || dtype.is(names.float16);
+  table.tensors.at(position) = {
+      .data = PyLong_AsVoidPtr(call(tensor, names.data_ptr).ptr()),
+      .count = nb::cast<std::size_t>(call(tensor, names.numel)),
+      .dtype = dtype.is(names.float32) ? DType::fp32 : dtype.is(names.float16) ? DType::fp16 : DType::bf16};
+  owners_.push_back(nb::borrow(tensor));
+  return true;
+}
+
+nb::list Gradients::collect(nb::handle groups) {
+  std::size_t position = 0;
+  for (const nb::handle group : groups) position += nb::len(group["params"]);
+  clear(std::exchange(position, 0));
+  nb::list others;
+  for (const nb::handle group : groups) {
+    for (const nb::handle parameter : nb::object(group["params"])) {
+      const nb::object gradient = nb::getattr(parameter, torch().grad);
+      if (!gradient.is_none() && !put(position, gradient)) others.append(nb::make_tuple(position, parameter));
+      ++position;
+    }
+  }
+  return others;
+}
+
+std::vector<int> Gradients::devices() const {
+  std::vector<int> all;
+  for (const auto& [device, table] : tables_) {
+    if (table.in_use) all.push_back(device);
+  }
+  return all;
+}
+
+Census Gradients::run(int device, Pass pass, float multiplier, [[maybe_unused]] std::uintptr_t stream) {
+  const nb::gil_scoped_release unlocked;
+  if (device == cpu_device) return cpu::run(pass, tables_.at(device).tensors, multiplier);
+  Census census;
+#ifdef SCALEKEEPER_WITH_CUDA
+  const Census* found = on_device(device, stream_at(stream)).run(pass, multiplier, stream_at(stream));
+  if (pass == Pass::multiply) return census;
+  cuda::require(cudaMemcpyAsync(&census, found, sizeof census, cudaMemcpyDefault, stream_at(stream)), "copying a census");
+  cuda::require(cudaStreamSynchronize(stream_at(stream)), "waiting for a census");
+#endif
+  return census;
+}
+
+#ifdef SCALEKEEPER_WITH_CUDA
+void Gradients::set_names(std::vector<std::string> names) {
+  if (names == names_) return;
+  names_ = std::move(names);
+  for (auto& [device, table] : tables_) table.list.reset();
+}
+
+cuda::TensorList& Gradients::on_device(int device, cudaStream_t stream) {
+  Table& table = tables_.at(device);
+  const auto same = [](const Tensor& a, const Tensor& b) { return a.data == b.data && a.count == b.count && a.dtype == b.dtype; };
+  if (!table.list || table.uploaded.size() != count_) {
+    std::vector<Tensor> named = table.tensors;
+    for (std::size_t t = 0; t < std::min(count_, names_.size()); ++t) named[t].name = names_[t];
+    table.list = std::make_unique<cuda::TensorList>(named, stream);
+  } else if (!std::ranges::equal(table.tensors, table.uploaded, same)) {
+    table.list->rebind(table.tensors, stream);
+  }
+  table.uploaded = table.tensors;
+  return *table.list;
+}
+#endif
+
+void bind_gradients(nb::module_& module) {
+  nb::enum_<Pass>(module, "Pass").value("census", Pass::census).value("multiply", Pass::multiply).value("unscale", Pass::unscale);
+  nb::class_<Gradients>(module, "Gradients")
+      .def(nb::init<>())
+      .def("clear", &Gradients::clear)
+      .def("put", &Gradients::put)
+      .def("collect", &Gradients::collect)
+      .def_prop_ro("devices", &Gradients::devices)
+      .def_prop_ro("has_fp16", &Gradients::has_fp16)
+#ifdef SCALEKEEPER_WITH_CUDA
+      .def("set_names", &Gradients::set_names)
+#endif
+      .def("run", [](Gradients& self, Evidence& evidence, int device, Pass pass, float multiplier, std::uintptr_t stream) {
+        evidence.findings.census = merge(evidence.findings.census, self.run(device, pass, multiplier, stream));
+      });
+}
+
+}  // namespace scalekeeper::python

@@ -1,0 +1,11 @@
+"""A verified loss scaler for mixed-precision training."""
+
+# First, so that the kernels share its OpenMP threads.
+import torch  # noqa: F401
+
+from ._grad_scaler import GradScaler
+from ._masters import use_master_weights
+from ._native import CheckpointError
+from ._session import StepResult, TrainingFailed
+
+__all__ = ["CheckpointError", "GradScaler", "StepResult", "TrainingFailed", "use_master_weights"]

@@ -1,0 +1,124 @@
+"""Hands tensors of any kind to the kernels, which take dense ones of three types."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from . import _native
+from ._native import Evidence, Pass
+
+CPU = -1
+
+
+@contextlib.contextmanager
+def stream_of(device: int) -> Iterator[int]:
+    """Makes the GPU current, and gives the address of its current stream."""
+    with torch.cuda.device(device):
+        yield torch.cuda.current_stream().cuda_stream
+
+
+def mesh_of(tensor: torch.Tensor) -> Any:
+    """A DTensor's device mesh, or None."""
+    return getattr(tensor, "device_mesh", None)
+
+
+def _is_first_copy(gradient: Any) -> bool:
+    places = zip(gradient.placements, gradient.device_mesh.get_coordinate(), strict=True)
+    return all(coordinate == 0 for placement, coordinate in places if placement.is_replicate())
+
+
+class Gradients:
+    """One optimizer's gradients, from `collect()` until `release()`."""
+
+    def __init__(self) -> None:
+        self.native = _native.Gradients()
+        self.regular = True  # Every gradient went to the kernels as it was.
+        # Tensors that PyTorch multiplies, as the kernels saw a copy or another rank counts them.
+        self._others: list[torch.Tensor] = []
+
+    def collect(self, groups: list[dict[str, Any]], counts_plain: bool = True) -> None:
+        """Among shards, a plain tensor is on every rank, and only one of them `counts_plain`."""
+        self._others = []
+        if counts_plain:
+            rest = self.native.collect(groups)
+        else:
+            everyone = [parameter for group in groups for parameter in group["params"]]
+            self.native.clear(len(everyone))
+            rest = [(n, each) for n, each in enumerate(everyone) if each.grad is not None]
+        self.regular = not rest
+        for position, parameter in rest:
+            gradient: Any = parameter.grad
+            if mesh_of(gradient) is not None:
+                self._add(position, gradient._local_tensor, _is_first_copy(gradient))
+                continue
+            if gradient.layout is torch.strided and 0 in gradient.stride():
+                gradient = parameter.grad = gradient.contiguous()  # It cannot be written as it is.
+            self._add(position, gradient, counts_plain)
+
+    def collect_tensors(self, tensors: Sequence[torch.Tensor | None]) -> None:
+        self._others = []
+        self.native.clear(len(tensors))
+        for position, tensor in enumerate(tensors):
+            if tensor is not None:
+                self._add(position, tensor, counted=True)
+
+    def _add(self, position: int, tensor: torch.Tensor, counted: bool) -> None:
+        tensor = tensor.detach()
+        if counted and self.native.put(position, tensor):
+            return
+        if tensor.is_sparse:
+            # Entries with the same index overflow only in their sum.
+            written, measured = tensor._values(), tensor.coalesce()._values().clone()
+        else:
+            written = measured = tensor if tensor.layout is torch.strided else tensor.values()
+            # Such as channels_last, which is contiguous in another order.
+            order = sorted(range(written.dim()), key=written.stride, reverse=True)
+            if counted and self.native.put(position, written.permute(order)):
+                return
+        self._others.append(written)
+        if not counted:
+            return
+        if measured.is_complex():
+            measured = torch.view_as_real(measured.resolve_conj())
+        copy = measured.as_subclass(torch.Tensor).to(
+            measured.dtype if measured.element_size() == 2 else torch.float32,
+            memory_format=torch.contiguous_format,
+            copy=True,
+        )
+        if not self.native.put(position, copy):
+            served = "CUDA devices and the CPU" if hasattr(_native, "Resident") else "only the CPU"
+            raise ValueError(
+                f"a gradient is on the device {tensor.device}, but this build of scalekeeper serves "
+                f"{served}. It is built with CUDA where pip finds nvcc."
+            )
+
+    def run(self, kind: Pass, multiplier: float) -> Evidence:
+        evidence = Evidence()
+        for device in self.native.devices:
+            if device == CPU:
+                self.native.run(evidence, device, kind, multiplier, 0)
+                continue
+            with stream_of(device) as stream:
+                self.native.run(evidence, device, kind, multiplier, stream)
+        if self._others and kind is not Pass.census:
+            for tensor in self._others:
+                tensor.mul_(multiplier)
+        return evidence
+
+    def release(self) -> None:
+        """Lets go of the tensors, so that `zero_grad()` can free them."""
+        self.native.clear(0)
+        self._others = []
+
+
+def name_parameters(groups: list[dict[str, Any]], known: dict[int, str]) -> list[str]:
+    """From `known`, by id, or else from the optimizer, or else by place and shape."""
+    return [
+        known.get(id(parameter))
+        or (group["param_names"][n] if "param_names" in group else None)
+        or f"parameter {n} of group {g}, of shape {tuple(parameter.shape)}"
+        for g, group in enumerate(groups)
+        for n, parameter in enumerate(group["params"])
+    ]
