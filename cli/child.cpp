@@ -35,7 +35,8 @@ void end_child_and_leave(int signal) {
 // Whether the process ends within a short while. It is left for waitpid() to collect.
 bool ends_soon(pid_t pid, siginfo_t& info) {
   for (int tries = 0; tries < 100; ++tries) {
-    if (waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0) return true;
+    if (waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0)
+      return true;
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
   }
   return false;
@@ -43,10 +44,12 @@ bool ends_soon(pid_t pid, siginfo_t& info) {
 
 }  // namespace
 
-Child::Child(const std::vector<std::string>& command, double timeout_seconds) : timeout_seconds_(timeout_seconds) {
+Child::Child(const std::vector<std::string>& command, double timeout_seconds)
+    : timeout_seconds_(timeout_seconds) {
   std::array<int, 2> input{};
   std::array<int, 2> output{};
-  if (pipe2(input.data(), O_CLOEXEC) != 0 || pipe2(output.data(), O_CLOEXEC) != 0) throw InputError(std::strerror(errno));
+  if (pipe2(input.data(), O_CLOEXEC) != 0 || pipe2(output.data(), O_CLOEXEC) != 0)
+    throw InputError(std::strerror(errno));
   std::vector<std::string> words = command;
   std::vector<char*> arguments(words.size() + 1);
   std::ranges::transform(words, arguments.begin(), [](std::string& word) { return word.data(); });
@@ -58,12 +61,14 @@ Child::Child(const std::vector<std::string>& command, double timeout_seconds) : 
   posix_spawnattr_t attributes;
   posix_spawnattr_init(&attributes);
   posix_spawnattr_setflags(&attributes, POSIX_SPAWN_SETPGROUP);
-  const int error = posix_spawnp(&pid_, arguments[0], &actions, &attributes, arguments.data(), environ);
+  const int error =
+      posix_spawnp(&pid_, arguments[0], &actions, &attributes, arguments.data(), environ);
   posix_spawnattr_destroy(&attributes);
   posix_spawn_file_actions_destroy(&actions);
   close(input[0]);
   close(output[1]);
-  if (error != 0) throw InputError(fmt::format("cannot run {:?}: {}", command[0], std::strerror(error)));
+  if (error != 0)
+    throw InputError(fmt::format("cannot run {:?}: {}", command[0], std::strerror(error)));
 
   to_child_ = input[1];
   from_child_ = output[0];
@@ -85,9 +90,10 @@ Child::~Child() {
 
 void Child::report_exit(const std::string& request) {
   siginfo_t info{};
-  const std::string fate = !ends_soon(pid_, info)        ? "closed its input or output"
-                           : info.si_code == CLD_EXITED ? fmt::format("exited with status {}", info.si_status)
-                                                         : fmt::format("was killed by signal {}", info.si_status);
+  const std::string fate = !ends_soon(pid_, info) ? "closed its input or output"
+                           : info.si_code == CLD_EXITED
+                               ? fmt::format("exited with status {}", info.si_status)
+                               : fmt::format("was killed by signal {}", info.si_status);
   throw InputError(fmt::format("the child {} before it answered {:?}", fate, request));
 }
 
@@ -99,12 +105,15 @@ std::string Child::ask(const std::string& request) {
   }
   const auto deadline = Clock::now() + std::chrono::duration<double>(timeout_seconds_);
   while (unread_.find('\n') == std::string::npos) {
-    if (unread_.size() > answer_limit) throw InputError("the child's answer is longer than the limit of 64 KiB");
+    if (unread_.size() > answer_limit)
+      throw InputError("the child's answer is longer than the limit of 64 KiB");
     const std::chrono::duration<double, std::milli> left = deadline - Clock::now();
     pollfd ready{.fd = from_child_, .events = POLLIN, .revents = 0};
     if (left.count() <= 0 || poll(&ready, 1, static_cast<int>(left.count())) == 0) {
-      throw InputError(fmt::format("the child did not answer {:?} within {} seconds; it must flush each line, "
-                                   "or be given a longer --timeout", request, timeout_seconds_));
+      throw InputError(
+          fmt::format("the child did not answer {:?} within {} seconds; it must flush each line, "
+                      "or be given a longer --timeout",
+                      request, timeout_seconds_));
     }
     std::array<char, 4096> bytes;
     const ssize_t size = read(from_child_, bytes.data(), bytes.size());

@@ -55,27 +55,34 @@ Json or_null(const auto& value) { return value ? Json(*value) : Json(); }
 Json as_json(const Explanation& explanation) {
   Json findings = Json::array();
   for (const auto& [kind, at, text] : explanation.findings) {
-    findings.push_back({{"kind", kind}, {"step", or_null(at.step)}, {"line", at.line > 0 ? Json(at.line) : Json()}, {"message", text}});
+    findings.push_back({{"kind", kind},
+                        {"step", or_null(at.step)},
+                        {"line", at.line > 0 ? Json(at.line) : Json()},
+                        {"message", text}});
   }
   const auto& stop = explanation.would_stop;
-  return {{"verdict", to_string(explanation.verdict)},
-          {"summary", explanation.summary},
-          {"skipped_steps", explanation.run.tally.skipped()},
-          {"final_scale", or_null(explanation.run.scale)},
-          {"findings", findings},
-          {"advice", explanation.advice},
-          {"would_stop", stop ? Json{{"step", or_null(stop->step)}, {"line", stop->line}} : Json()}};
+  return {
+      {"verdict", to_string(explanation.verdict)},
+      {"summary", explanation.summary},
+      {"skipped_steps", explanation.run.tally.skipped()},
+      {"final_scale", or_null(explanation.run.scale)},
+      {"findings", findings},
+      {"advice", explanation.advice},
+      {"would_stop", stop ? Json{{"step", or_null(stop->step)}, {"line", stop->line}} : Json()}};
 }
 
 void print_text(const Explanation& explanation) {
   const analysis::Run& run = explanation.run;
   fmt::print("{}: {}\n\n", to_string(explanation.verdict), explanation.summary);
   for (const analysis::Finding& finding : explanation.findings) fmt::print("- {}\n", finding.text);
-  fmt::print("{}Skipped steps: {}. Final scale: {}.\n", explanation.findings.empty() ? "" : "\n", run.tally.skipped(),
-             run.scale ? fmt::format("{}", *run.scale) : "not shown");
-  if (explanation.would_stop) fmt::print("scalekeeper would have stopped by {}.\n", describe(*explanation.would_stop));
+  fmt::print("{}Skipped steps: {}. Final scale: {}.\n", explanation.findings.empty() ? "" : "\n",
+             run.tally.skipped(), run.scale ? fmt::format("{}", *run.scale) : "not shown");
+  if (explanation.would_stop)
+    fmt::print("scalekeeper would have stopped by {}.\n", describe(*explanation.would_stop));
   if (!explanation.advice.empty()) {
-    fmt::print("{}: {}\n", explanation.verdict == Verdict::inconclusive ? "Next time" : "What to try", explanation.advice);
+    fmt::print("{}: {}\n",
+               explanation.verdict == Verdict::inconclusive ? "Next time" : "What to try",
+               explanation.advice);
   }
 }
 
@@ -88,7 +95,8 @@ int explain(const ExplainOptions& options) {
     explanation = analysis::explain(in, [&](std::uint64_t bytes) { progress.show(bytes); });
   });
   if (!options.plot.empty()) {
-    const std::string name = options.log == "-" ? "the log" : std::filesystem::path(options.log).filename().string();
+    const std::string name =
+        options.log == "-" ? "the log" : std::filesystem::path(options.log).filename().string();
     write_file(options.plot, plot(explanation, name), {options.log});
   }
   if (options.json) {

@@ -35,20 +35,25 @@ CLI::App* add_simulate(CLI::App& app, SimulateOptions& options) {
 }
 
 CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
-  CLI::App* command = app.add_subcommand("explain", "Say from a training log what went wrong, if anything did");
+  CLI::App* command =
+      app.add_subcommand("explain", "Say from a training log what went wrong, if anything did");
   command->add_option("LOG", options.log, "The log, or - for standard input")->required();
   command->add_option("--plot", options.plot, "Draw the scale and the loss, with the skips marked")
-      ->type_name("FILE.svg")->check(must_be_svg);
+      ->type_name("FILE.svg")
+      ->check(must_be_svg);
   command->add_flag("--json", options.json, "Print JSON");
   return command;
 }
 
 CLI::App* add_audit(CLI::App& app, AuditOptions& options) {
   CLI::App* command = app.add_subcommand("audit", "Hold any loss scaler to the rules");
-  command->add_option("COMMAND", options.command, "After --, a program that speaks the audit protocol")->required();
+  command
+      ->add_option("COMMAND", options.command, "After --, a program that speaks the audit protocol")
+      ->required();
   command->add_option("--seed", options.seed, "Chooses the scenarios")->capture_default_str();
   command->add_option("--timeout", options.timeout, "Seconds to wait for each answer")
-      ->capture_default_str()->check(CLI::Range(0.01, 86400.0));
+      ->capture_default_str()
+      ->check(CLI::Range(0.01, 86400.0));
   command->add_flag("--json", options.json, "Print JSON");
   return command;
 }

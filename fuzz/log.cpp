@@ -23,15 +23,22 @@ void test_one(Bytes input) {
     const analysis::Explanation found = explain(text);
     const bool healthy = found.verdict == analysis::Verdict::healthy;
     require(healthy == found.advice.empty(), "every verdict but healthy comes with advice");
-    require(!healthy || (found.run.final_bad_losses.count == 0 && !found.run.abort), "a bad ending is never healthy");
-    require(found.run.scale.value_or(0) >= 0 && found.run.scale.value_or(0) <= INFINITY, "a scale is not negative");
+    require(!healthy || (found.run.final_bad_losses.count == 0 && !found.run.abort),
+            "a bad ending is never healthy");
+    require(found.run.scale.value_or(0) >= 0 && found.run.scale.value_or(0) <= INFINITY,
+            "a scale is not negative");
     for (const analysis::Finding& finding : found.findings) require_plain(finding.text);
     const std::string svg = plot(found, text.substr(0, 40));
-    require(std::ranges::count(svg, '<') == std::ranges::count(svg, '>'), "text stays text in the plot");
+    require(std::ranges::count(svg, '<') == std::ranges::count(svg, '>'),
+            "text stays text in the plot");
 
-    if (text.find('\r') != std::string::npos || text.starts_with("\xff\xfe") || text.starts_with("\xfe\xff")) return;
+    if (text.find('\r') != std::string::npos || text.starts_with("\xff\xfe") ||
+        text.starts_with("\xfe\xff"))
+      return;
     const analysis::Explanation again = explain(boost::replace_all_copy(text, "\n", "\r\n"));
-    require(again.verdict == found.verdict && again.run.tally.skipped() == found.run.tally.skipped(), "CRLF changes nothing");
+    require(
+        again.verdict == found.verdict && again.run.tally.skipped() == found.run.tally.skipped(),
+        "CRLF changes nothing");
   } catch (const analysis::InputError& error) {
     require_plain(error.what());
   }

@@ -15,20 +15,28 @@ constexpr std::size_t random_budget = 40'000;
 constexpr std::size_t shrinking_budget = 15'000;  // For each broken rule.
 
 // `resumed` tells whether a checkpoint was restored.
-History play_once(Subject& subject, const Scenario& scenario, bool with_checkpoints, bool& resumed) {
+History play_once(Subject& subject, const Scenario& scenario, bool with_checkpoints,
+                  bool& resumed) {
   auto [scale, promises] = subject.start();
   History history{promises};
   bool stopped = false;
   for (const Stretch& stretch : scenario.script) {
     // A trainer saves nothing after its scaler has stopped it.
-    if (stretch.aside == Aside::checkpoint && with_checkpoints && !stopped) resumed = subject.resume() || resumed;
+    if (stretch.aside == Aside::checkpoint && with_checkpoints && !stopped)
+      resumed = subject.resume() || resumed;
     const Batch& batch = stretch.batches.front();
     for (int time = 0; time < stretch.times && !(stopped && time > 0); ++time) {
       const double gradient = batch.gradient_at(scale);
       const Subject::Answer answer = subject.step(batch.loss_value(), gradient);
-      const Check check{.batch = batch, .gradient = gradient, .stopped = answer.stopped, .applied = answer.applied,
-                        .changed = answer.changed, .said_skipped = answer.said_skipped};
-      history.steps.push_back({.scale_before = std::exchange(scale, answer.scale), .scale_after = answer.scale, .checks = {check}});
+      const Check check{.batch = batch,
+                        .gradient = gradient,
+                        .stopped = answer.stopped,
+                        .applied = answer.applied,
+                        .changed = answer.changed,
+                        .said_skipped = answer.said_skipped};
+      history.steps.push_back({.scale_before = std::exchange(scale, answer.scale),
+                               .scale_after = answer.scale,
+                               .checks = {check}});
       stopped = stopped || answer.stopped;
     }
   }
@@ -36,7 +44,8 @@ History play_once(Subject& subject, const Scenario& scenario, bool with_checkpoi
 }
 
 std::size_t cost_of(const Trial& trial) {
-  return trial.history.steps.size() + (trial.uninterrupted ? trial.uninterrupted->steps.size() : 0) + 1;
+  return trial.history.steps.size() +
+         (trial.uninterrupted ? trial.uninterrupted->steps.size() : 0) + 1;
 }
 
 // Each kind of batch for a long time, between two healthy stretches. Chance may miss one of these.
@@ -44,14 +53,17 @@ std::vector<Scenario> sweep() {
   std::vector<Scenario> all;
   for (const Gradient gradient : {Gradient::sound, Gradient::zero, Gradient::inf, Gradient::nan}) {
     for (const LossStatus loss : {LossStatus::finite, LossStatus::nan}) {
-      all.push_back({.script = {{.times = 40},
-                                {.times = longest_stretch, .batches = {{.loss = loss, .gradient = gradient}}},
-                                {.times = 40}}});
+      all.push_back(
+          {.script = {{.times = 40},
+                      {.times = longest_stretch, .batches = {{.loss = loss, .gradient = gradient}}},
+                      {.times = 40}}});
     }
   }
   // A long calm with a checkpoint in it, and a scale that is pushed down, then up against fp32.
-  all.push_back({.script = {{.times = longest_stretch / 2}, {.times = longest_stretch / 2, .aside = Aside::checkpoint}}});
-  all.push_back({.script = {{.times = 60, .batches = {{.level = 20}}}, {.batches = {{.gradient = Gradient::huge}}}}});
+  all.push_back({.script = {{.times = longest_stretch / 2},
+                            {.times = longest_stretch / 2, .aside = Aside::checkpoint}}});
+  all.push_back({.script = {{.times = 60, .batches = {{.level = 20}}},
+                            {.batches = {{.gradient = Gradient::huge}}}}});
   return all;
 }
 
@@ -94,7 +106,8 @@ std::string shrink(Subject& subject, const Rule& rule, Scenario scenario, Violat
 Trial play(Subject& subject, const Scenario& scenario) {
   bool resumed = false;
   Trial trial{play_once(subject, scenario, /*with_checkpoints=*/true, resumed)};
-  if (resumed) trial.uninterrupted = play_once(subject, scenario, /*with_checkpoints=*/false, resumed);
+  if (resumed)
+    trial.uninterrupted = play_once(subject, scenario, /*with_checkpoints=*/false, resumed);
   return trial;
 }
 
@@ -120,10 +133,13 @@ std::vector<RuleResult> audit(Subject& subject, std::uint64_t seed) {
   };
   for (const Scenario& scenario : sweep()) judge(scenario);
   Choose choose = Choose::from_seed(seed);
-  for (std::size_t spent = 0; spent < random_budget;) spent += judge(generate_black_box_scenario(choose));
+  for (std::size_t spent = 0; spent < random_budget;)
+    spent += judge(generate_black_box_scenario(choose));
 
   for (std::size_t r = 0; r < results.size(); ++r) {
-    if (const auto& failure = earliest[r]) results[r].counterexample = shrink(subject, rules()[r], failure->scenario, failure->violation);
+    if (const auto& failure = earliest[r])
+      results[r].counterexample =
+          shrink(subject, rules()[r], failure->scenario, failure->violation);
   }
   return results;
 }

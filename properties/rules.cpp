@@ -150,7 +150,8 @@ Verdict no_false_failure(const Trial& trial) {
       const std::int64_t patience =
           promises.patience.value_or(step.scale_before <= promises.min_scale.value_or(1) ? 1 : 2);
       judge.expect(!failed || run >= patience,
-                   "it stopped after {} bad batches in a row, with a patience of {}", run, patience);
+                   "it stopped after {} bad batches in a row, with a patience of {}", run,
+                   patience);
     }
   });
 }

@@ -100,7 +100,8 @@ Scenario generate_scenario(Choose& choose) {
 Scenario generate_black_box_scenario(Choose& choose) {
   Scenario scenario;
   for (int left = choose.between(1, 8); left > 0; --left) {
-    const int times = choose.one_in(60) ? longest_stretch : choose.among({1, 1, 1, 2, 5, 24, 24, 60, 60, 450});
+    const int times =
+        choose.one_in(60) ? longest_stretch : choose.among({1, 1, 1, 2, 5, 24, 24, 60, 60, 450});
     Stretch stretch{.times = times, .batches = {generate_batch(choose)}};
     if (choose.one_in(4)) stretch.aside = Aside::checkpoint;
     scenario.script.push_back(stretch);

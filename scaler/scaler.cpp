@@ -79,7 +79,8 @@ void Scaler::reconfigure(const Config& config) {
 void Scaler::adopt(double scale, std::int32_t clean_steps) {
   const Policy& policy = parts_->setup.policy;
   const bool dynamic = policy.scaling == Scaling::dynamic;
-  const std::int32_t exponent = dynamic ? nearest_exponent("the adopted scale", scale) : policy.init_exponent;
+  const std::int32_t exponent =
+      dynamic ? nearest_exponent("the adopted scale", scale) : policy.init_exponent;
   reset();
   parts_->core.reseed<Msm>(policy, exponent);
   parts_->core.classic.clean_steps = clamped(clean_steps, 0, count_limit);

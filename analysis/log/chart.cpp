@@ -10,13 +10,17 @@ namespace scalekeeper::analysis {
 
 std::string plot(const Explanation& explanation, std::string_view name) {
   const Run& run = explanation.run;
-  const bool by_step = run.tally.steps() > 0 || run.finite_losses.last.step || run.bad_losses.last.step;
-  const auto series = [&](const char* label, const char* colour, Series::Style style, const Samples& samples, bool logarithm) {
+  const bool by_step =
+      run.tally.steps() > 0 || run.finite_losses.last.step || run.bad_losses.last.step;
+  const auto series = [&](const char* label, const char* colour, Series::Style style,
+                          const Samples& samples, bool logarithm) {
     Series drawn{label, colour, style};
     for (const Samples::Bucket& bucket : samples.buckets()) {
       const bool low_first = bucket.low.line <= bucket.high.line;
-      for (const Samples::Sample& sample : {low_first ? bucket.low : bucket.high, low_first ? bucket.high : bucket.low}) {
-        drawn.points.push_back({by_step ? sample.x : sample.line, logarithm ? std::log2(sample.value) : sample.value});
+      for (const Samples::Sample& sample :
+           {low_first ? bucket.low : bucket.high, low_first ? bucket.high : bucket.low}) {
+        drawn.points.push_back(
+            {by_step ? sample.x : sample.line, logarithm ? std::log2(sample.value) : sample.value});
       }
     }
     std::ranges::stable_sort(drawn.points, {}, &Point::x);
@@ -26,15 +30,20 @@ std::string plot(const Explanation& explanation, std::string_view name) {
   const Series nans = series("loss not finite", "#000000", Series::Style::ticks, run.nans, false);
 
   std::vector<Panel> panels;
-  const auto add = [&](const char* title, bool powers_of_two, const Series& line, const Series& marks) {
-    panels.push_back({title, powers_of_two, {line, marks}, by_step ? "step" : "line of the log", true});
+  const auto add = [&](const char* title, bool powers_of_two, const Series& line,
+                       const Series& marks) {
+    panels.push_back(
+        {title, powers_of_two, {line, marks}, by_step ? "step" : "line of the log", true});
   };
-  if (run.scale) add("loss scale", true, series("", "#0059b3", Series::Style::steps, run.scales, true), skips);
+  if (run.scale)
+    add("loss scale", true, series("", "#0059b3", Series::Style::steps, run.scales, true), skips);
   if (run.finite_losses.count + run.bad_losses.count > 0 || !run.scale) {
-    add("loss", false, series("", "#0059b3", Series::Style::line, run.losses, false), run.scale ? nans : skips);
+    add("loss", false, series("", "#0059b3", Series::Style::line, run.losses, false),
+        run.scale ? nans : skips);
     if (!run.scale) panels.back().series.push_back(nans);
   }
-  if (!run.norms.buckets().empty()) add("gradient norm", true, series("", "#0059b3", Series::Style::line, run.norms, true), skips);
+  if (!run.norms.buckets().empty())
+    add("gradient norm", true, series("", "#0059b3", Series::Style::line, run.norms, true), skips);
   panels.front().title += fmt::format(" in {}: {}", name, to_string(explanation.verdict));
   return render_svg(panels, 1);
 }

@@ -14,7 +14,8 @@ constexpr double same_step_seconds = 0.25;
 
 std::uint64_t signature_of(const Event& skip) {
   std::size_t seed = 1;
-  for (const Field field : {Field::from, Field::scale, Field::id}) boost::hash_combine(seed, skip.get(field).value_or(-1));
+  for (const Field field : {Field::from, Field::scale, Field::id})
+    boost::hash_combine(seed, skip.get(field).value_or(-1));
   return seed;
 }
 
@@ -27,7 +28,8 @@ std::uint64_t source_of(const Event& skip) {
 
 // Such a line can be printed for many steps in a row.
 bool may_repeat(const Event& skip) {
-  return !skip.has(Field::scale) || skip[Field::scale] == 0 || skip.get(Field::from) == skip[Field::scale];
+  return !skip.has(Field::scale) || skip[Field::scale] == 0 ||
+         skip.get(Field::from) == skip[Field::scale];
 }
 
 }  // namespace
@@ -80,7 +82,10 @@ bool Copies::is_new_for(Source& source, std::uint64_t signature) const {
       break;
     }
     // Rounding forgives lines that were lost or garbled.
-    const auto skips = [&] { return std::max<std::int64_t>(1, ((2 * run.lines) + copies_ - 1) / (2 * std::int64_t{copies_})); };
+    const auto skips = [&] {
+      return std::max<std::int64_t>(1,
+                                    ((2 * run.lines) + copies_ - 1) / (2 * std::int64_t{copies_}));
+    };
     const std::int64_t before = skips();
     ++run.lines;
     run.progress = progress_;

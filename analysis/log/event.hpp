@@ -12,10 +12,10 @@
 namespace scalekeeper::analysis {
 
 enum class Field : std::uint8_t {
-  step,    // Counts optimizer steps.
-  tick,    // Counts something: steps, micro-batches, or either within an epoch.
-  bar,     // A progress bar's position.
-  epoch,   // With `tick` and `length`, the epoch's number and length.
+  step,   // Counts optimizer steps.
+  tick,   // Counts something: steps, micro-batches, or either within an epoch.
+  bar,    // A progress bar's position.
+  epoch,  // With `tick` and `length`, the epoch's number and length.
   length,
   loss,
   norm,
@@ -27,7 +27,7 @@ enum class Field : std::uint8_t {
   floor,
   fp16,  // Whether it is enabled.
   rank,
-  id,      // Tells apart skips that look alike.
+  id,  // Tells apart skips that look alike.
   unused,
 };
 
@@ -64,7 +64,9 @@ struct Event {
   std::array<double, field_names.size()> values;
 
   [[nodiscard]] bool has(Field field) const { return (present & mask(field)) != 0; }
-  [[nodiscard]] double operator[](Field field) const { return values[static_cast<std::size_t>(field)]; }
+  [[nodiscard]] double operator[](Field field) const {
+    return values[static_cast<std::size_t>(field)];
+  }
 
   [[nodiscard]] std::optional<double> get(Field field) const {
     return has(field) ? std::optional((*this)[field]) : std::nullopt;
@@ -75,11 +77,14 @@ struct Event {
     present |= mask(field);
   }
 
-  [[nodiscard]] bool is_skip() const { return meaning >= Meaning::skip && meaning <= Meaning::skip_detail; }
+  [[nodiscard]] bool is_skip() const {
+    return meaning >= Meaning::skip && meaning <= Meaning::skip_detail;
+  }
 
   // It shows that the trainer has got further.
   [[nodiscard]] bool is_progress() const {
-    return meaning <= Meaning::filtered_loss && (present & (mask(Field::step) | mask(Field::loss) | mask(Field::norm))) != 0;
+    return meaning <= Meaning::filtered_loss &&
+           (present & (mask(Field::step) | mask(Field::loss) | mask(Field::norm))) != 0;
   }
 
   static constexpr std::uint32_t mask(Field field) { return 1U << static_cast<unsigned>(field); }

@@ -16,10 +16,12 @@ constexpr std::size_t later_batch = 8192;
 constexpr std::size_t config_finding_limit = 8;
 
 // Returns what the config says of the scale, as an event.
-std::optional<Event> check_config(const std::string& text, std::uint64_t line, std::vector<Finding>& findings) {
+std::optional<Event> check_config(const std::string& text, std::uint64_t line,
+                                  std::vector<Finding>& findings) {
   const auto add = [&](const std::string& notice) {
     const std::string finding = "In the DeepSpeed config, " + notice + ".";
-    if (findings.size() < config_finding_limit && std::ranges::count(findings, finding, &Finding::text) == 0) {
+    if (findings.size() < config_finding_limit &&
+        std::ranges::count(findings, finding, &Finding::text) == 0) {
       findings.push_back({"config", {line, std::nullopt}, finding});
     }
   };
@@ -27,7 +29,8 @@ std::optional<Event> check_config(const std::string& text, std::uint64_t line, s
     const DeepSpeedConfig read = read_deepspeed_config(text);
     for (const std::string& notice : read.notices) add(notice);
     Event event{};
-    event.meaning = read.config.scaling == Scaling::dynamic ? Meaning::dynamic_scale : Meaning::no_dynamic_scale;
+    event.meaning = read.config.scaling == Scaling::dynamic ? Meaning::dynamic_scale
+                                                            : Meaning::no_dynamic_scale;
     event.line = line;
     event.set(Field::floor, read.config.min_scale.value_or(1));
     return event;
@@ -51,7 +54,8 @@ Explanation explain(std::istream& log, const std::function<void(std::uint64_t)>&
   while (const std::optional<std::string_view> line = lines.next()) {
     scanner.scan(*line, lines.line_number(), events);
     if (const std::optional<std::string> config = scanner.take_config()) {
-      if (const auto event = check_config(*config, lines.line_number(), findings)) events.push_back(*event);
+      if (const auto event = check_config(*config, lines.line_number(), findings))
+        events.push_back(*event);
     }
     if (events.size() >= batch) {
       follower.follow(events);

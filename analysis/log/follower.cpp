@@ -21,7 +21,8 @@ constexpr std::size_t rises_kept = 4;
 }  // namespace
 
 Follower::Follower()
-    : referee_({.min_scale = 1, .max_scale = 1, .on_failure = OnFailure::return_decision}, nullptr) {}
+    : referee_({.min_scale = 1, .max_scale = 1, .on_failure = OnFailure::return_decision},
+               nullptr) {}
 
 void Follower::follow(std::span<const Event> events) {
   calibrate(events);
@@ -41,10 +42,12 @@ void Follower::calibrate(std::span<const Event> events) {
     if (step) steps.push_back(*step);
     ++losses;
   }
-  const double stride = steps.size() > 2 ? std::max(steps[steps.size() / 2] - steps[(steps.size() / 2) - 1], 1.0) : 1;
+  const double stride =
+      steps.size() > 2 ? std::max(steps[steps.size() / 2] - steps[(steps.size() / 2) - 1], 1.0) : 1;
   const Pace live;
   pace_ = {.learn = std::clamp(losses / 6, 4, live.learn),
-           .sustain = std::clamp(std::min(losses / 8, static_cast<int>(10 * live.sustain / stride)), 3, live.sustain)};
+           .sustain = std::clamp(std::min(losses / 8, static_cast<int>(10 * live.sustain / stride)),
+                                 3, live.sustain)};
   calibrated_ = losses > 0;
 }
 
@@ -75,7 +78,8 @@ bool Follower::grew_back(const Event& skip, const Position& at) const {
   // The line gives only the new scale, and it is the old one. That is a floor, or a sawtooth.
   const Position& last = run_.final_burst.skips.last;
   const bool held = skip.has(Field::id) && skip.has(Field::rank);
-  return !held && *run_.scale > 0 && (at.step && last.step ? *at.step >= *last.step + shortest_window : quiet_ > 1);
+  return !held && *run_.scale > 0 &&
+         (at.step && last.step ? *at.step >= *last.step + shortest_window : quiet_ > 1);
 }
 
 void Follower::take_skip(const Event& skip) {
@@ -103,7 +107,8 @@ void Follower::take_skip(const Event& skip) {
   add_skips(at, 1, skip.meaning == Meaning::numbered_skip ? run_.scale : skip.get(Field::scale));
 }
 
-void Follower::add_skips(const Position& at, std::uint64_t count, std::optional<double> scale_after) {
+void Follower::add_skips(const Position& at, std::uint64_t count,
+                         std::optional<double> scale_after) {
   Burst& burst = run_.final_burst;
   if (burst.skips.count == 0) burst.scale_before = run_.scale;
   usual_quiet_ = burst.skips.count == 0 ? 0 : std::max(usual_quiet_, quiet_);
@@ -114,7 +119,8 @@ void Follower::add_skips(const Position& at, std::uint64_t count, std::optional<
   unchanged_ = scale_after && scale_after == run_.scale ? unchanged_ + count : 0;
   bool incurable = run_.dynamic == false;
   if (scale_after) {
-    if (unchanged_ >= patience && burst.incurable.count == 0 && *scale_after > run_.floor.value_or(1)) {
+    if (unchanged_ >= patience && burst.incurable.count == 0 &&
+        *scale_after > run_.floor.value_or(1)) {
       burst.incurable.add(at, unchanged_ - count);
       strike(at, unchanged_ - count, 1);
       run_.floor = scale_after;
@@ -144,8 +150,10 @@ void Follower::take_record(const Event& record) {
   clock_.read(record);
   if (!record.is_progress()) return;
   const Position at = clock_.at(record);
-  const std::optional<Window> window = record.has(Field::step) ? run_.tally.close_window(record) : std::nullopt;
-  const bool copy = record.has(Field::loss) ? is_another_copy(record) : !window && record.has(Field::step);
+  const std::optional<Window> window =
+      record.has(Field::step) ? run_.tally.close_window(record) : std::nullopt;
+  const bool copy =
+      record.has(Field::loss) ? is_another_copy(record) : !window && record.has(Field::step);
   if (!copy) {
     copies_.note_progress();
     ++quiet_;
@@ -155,7 +163,8 @@ void Follower::take_record(const Event& record) {
   if (window) take_window(record, *window, at);
   if (copy) {
     // One process's bad loss spoils the step for all.
-    if (record.has(Field::loss) && !std::isfinite(record[Field::loss]) && run_.final_bad_losses.count == 0) {
+    if (record.has(Field::loss) && !std::isfinite(record[Field::loss]) &&
+        run_.final_bad_losses.count == 0) {
       run_.final_bad_losses = bad_losses_before_round_;
       add_bad_losses(at, 1);
     }
@@ -166,8 +175,10 @@ void Follower::take_record(const Event& record) {
   take_loss(record, at);
   take_trends(at);
   // Without a count of steps, a burst is over when more has been printed than ever within it.
-  const bool skips_show = bad_norms_ == 0 && run_.final_bad_losses.count == 0 && !run_.tally.has_counter();
-  if (skips_show && quiet_ > (2 * usual_quiet_) + (run_.final_burst.skips.count > 1 ? 2 : 8)) note_applied();
+  const bool skips_show =
+      bad_norms_ == 0 && run_.final_bad_losses.count == 0 && !run_.tally.has_counter();
+  if (skips_show && quiet_ > (2 * usual_quiet_) + (run_.final_burst.skips.count > 1 ? 2 : 8))
+    note_applied();
 }
 
 bool Follower::is_another_copy(const Event& record) {
@@ -176,7 +187,8 @@ bool Follower::is_another_copy(const Event& record) {
                                                                : record.get(Field::bar);
   if (step || record.source == 0) return std::exchange(round_, step) == step && step;
   const bool first = round_sources_.empty();
-  if (round_sources_.size() < (1U << 16) && round_sources_.insert(record.source).second) return !first;
+  if (round_sources_.size() < (1U << 16) && round_sources_.insert(record.source).second)
+    return !first;
   round_sources_ = {record.source};
   return false;
 }
@@ -213,11 +225,14 @@ void Follower::take_norm(const Event& record, const Position& at) {
   }
   ++bad_norms_;
   run_.tally.count_bad_norm();
-  if (quiet_ > 1 || run_.final_burst.skips.count == 0 || (bad_norms_ > run_.final_burst.skips.count)) add_skips(at, 1, std::nullopt);
+  if (quiet_ > 1 || run_.final_burst.skips.count == 0 ||
+      (bad_norms_ > run_.final_burst.skips.count))
+    add_skips(at, 1, std::nullopt);
 }
 
 void Follower::take_loss(const Event& record, const Position& at) {
-  const bool all_skipped = record.has(Field::recent) && run_.last_window.skipped >= run_.last_window.steps;
+  const bool all_skipped =
+      record.has(Field::recent) && run_.last_window.skipped >= run_.last_window.steps;
   const auto nans = static_cast<std::uint64_t>(record.get(Field::nans).value_or(0));
   if (nans > 0 && all_skipped) {
     add_bad_losses(at, nans);

@@ -51,13 +51,13 @@ class Follower {
   Position norm_rise_start_;
 
   bool numbered_skips_ = false;
-  std::uint64_t unchanged_ = 0;      // Skips in a row that left the scale as it was.
-  std::uint64_t quiet_ = 0;          // Records since the last skip.
-  std::uint64_t usual_quiet_ = 0;    // The most between two skips of this burst.
-  std::uint64_t unjudged_ = 0;       // Skips since the last loss, which that may yet explain.
-  std::uint64_t since_abort_ = 0;    // Records.
-  std::uint64_t bad_norms_ = 0;      // Records in a row.
-  std::optional<double> round_;      // The step of the latest loss, and who has printed one for it.
+  std::uint64_t unchanged_ = 0;    // Skips in a row that left the scale as it was.
+  std::uint64_t quiet_ = 0;        // Records since the last skip.
+  std::uint64_t usual_quiet_ = 0;  // The most between two skips of this burst.
+  std::uint64_t unjudged_ = 0;     // Skips since the last loss, which that may yet explain.
+  std::uint64_t since_abort_ = 0;  // Records.
+  std::uint64_t bad_norms_ = 0;    // Records in a row.
+  std::optional<double> round_;    // The step of the latest loss, and who has printed one for it.
   std::unordered_set<std::uint64_t> round_sources_;
   Span bad_losses_before_round_;
 };

@@ -63,7 +63,8 @@ bool is_plausible(Field field, double value) {
 
 // "eval_loss" and "aux/loss" are other things than "loss".
 bool continues_a_word(std::string_view line, std::size_t at) {
-  return at > 0 && is_letter(line[at]) && (is_letter(line[at - 1]) || line[at - 1] == '_' || line[at - 1] == '/');
+  return at > 0 && is_letter(line[at]) &&
+         (is_letter(line[at - 1]) || line[at - 1] == '_' || line[at - 1] == '/');
 }
 
 }  // namespace
@@ -81,7 +82,8 @@ Matcher::Matcher() {
         pattern.tokens.push_back({rest[0], Field::unused, {}});
       } else {
         size = std::min(rest.find_first_of("{ =,"), rest.size());
-        pattern.tokens.push_back({'a', Field::unused, rest[0] == '~' ? "{" : std::string(rest.substr(0, size))});
+        pattern.tokens.push_back(
+            {'a', Field::unused, rest[0] == '~' ? "{" : std::string(rest.substr(0, size))});
       }
       rest.remove_prefix(size);
     }
@@ -94,7 +96,8 @@ Matcher::Matcher() {
   }
 }
 
-const char* Matcher::match(const Pattern& pattern, const char* at, const char* end, Event& captures) {
+const char* Matcher::match(const Pattern& pattern, const char* at, const char* end,
+                           Event& captures) {
   captures.present = 0;
   for (const Token& token : pattern.tokens) {
     if (token.kind == 'a') {
@@ -121,7 +124,8 @@ Matcher::Match Matcher::find(std::string_view line, std::size_t from, Event& cap
     }
     for (const Pattern& pattern : buckets_[bucket]) {
       if (pattern.head != head) continue;
-      if (const char* end = match(pattern, line.data() + at + 4, line.data() + line.size(), captures)) {
+      if (const char* end =
+              match(pattern, line.data() + at + 4, line.data() + line.size(), captures)) {
         return {pattern.format, at, static_cast<std::size_t>(end - line.data())};
       }
     }

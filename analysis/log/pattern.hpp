@@ -40,7 +40,8 @@ class Matcher {
   };
 
   // The end of the match, or null.
-  static const char* match(const Pattern& pattern, const char* at, const char* end, Event& captures);
+  static const char* match(const Pattern& pattern, const char* at, const char* end,
+                           Event& captures);
 
   // Most positions are dismissed by one look-up of their next four characters.
   std::array<std::uint8_t, 1 << 14> bucket_of_{};

@@ -24,7 +24,8 @@ class Clock {
     } else if (record.has(Field::bar) && (record[Field::bar] > 0 || !now_.step)) {
       set(Field::bar, record[Field::bar]);
     } else if (record.has(Field::tick) && record.has(Field::loss)) {
-      set(Field::tick, record[Field::tick] + (record.get(Field::epoch).value_or(0) * record.get(Field::length).value_or(0)));
+      set(Field::tick, record[Field::tick] + (record.get(Field::epoch).value_or(0) *
+                                              record.get(Field::length).value_or(0)));
     }
   }
 
@@ -39,7 +40,9 @@ class Clock {
 
  private:
   void set(Field counter, double value) {
-    const auto worth = [](Field field) { return field == Field::step ? 3 : field == Field::tick ? 2 : 1; };
+    const auto worth = [](Field field) {
+      return field == Field::step ? 3 : field == Field::tick ? 2 : 1;
+    };
     if (now_.step && worth(counter) < worth(counter_)) return;
     const auto step = static_cast<std::uint64_t>(std::min(value, 1e15));
     if (std::exchange(counter_, counter) != counter || counter == Field::step) {

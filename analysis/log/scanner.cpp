@@ -18,7 +18,8 @@ std::string_view label_of(std::string_view line) {
   bool digit = false;
   for (std::size_t i = start; i < std::min(line.size(), start + 40) && line[i] != ' '; ++i) {
     if (line[i] == ':') {
-      const bool in_a_time = i + 1 < line.size() && is_digit(line[i + 1]) && i > 0 && is_digit(line[i - 1]);
+      const bool in_a_time =
+          i + 1 < line.size() && is_digit(line[i + 1]) && i > 0 && is_digit(line[i - 1]);
       return digit && !in_a_time && line[start] != '"' ? line.substr(0, i + 1) : "";
     }
     digit = digit || is_digit(line[i]);
@@ -34,7 +35,8 @@ double time_in(std::string_view text) {
     if (clock[2] != ':' || clock[5] != ':' || std::ranges::count_if(clock, is_digit) != 6) continue;
     double seconds = (pair_at(i - 8) * 3600) + (pair_at(i - 5) * 60) + pair_at(i - 2);
     double unit = 1;
-    for (std::size_t f = i + 1; f < text.size() && is_digit(text[f]); ++f) seconds += (unit /= 10) * (text[f] - '0');
+    for (std::size_t f = i + 1; f < text.size() && is_digit(text[f]); ++f)
+      seconds += (unit /= 10) * (text[f] - '0');
     return seconds;
   }
   return -1;
@@ -63,11 +65,13 @@ class LineEvents {
     if (meaning == Meaning::evaluation) {
       evaluating_ = true;
     } else if (meaning == Meaning::bar) {
-      if (const auto position = bar_position(line_.substr(0, match.begin))) record_.set(Field::bar, *position);
+      if (const auto position = bar_position(line_.substr(0, match.begin)))
+        record_.set(Field::bar, *position);
     } else if (meaning <= Meaning::filtered_loss) {
       add_figures(*match.format, found);
     } else {
-      if (record_.has(Field::rank) && !found.has(Field::rank)) found.set(Field::rank, record_[Field::rank]);
+      if (record_.has(Field::rank) && !found.has(Field::rank))
+        found.set(Field::rank, record_[Field::rank]);
       flush();
       found.meaning = meaning;
       found.cause = match.format->cause;

@@ -45,7 +45,9 @@ class Tally {
     }
     // A log that starts late says nothing of how many steps its first record covers.
     const bool from_zero = !step_ && (record.has(Field::total) || step == counted);
-    window.steps = follows ? stride_ = step - *step_ : from_zero ? step : std::max<std::uint64_t>(counted, 1);
+    window.steps = follows     ? stride_ = step - *step_
+                   : from_zero ? step
+                               : std::max<std::uint64_t>(counted, 1);
     window.skipped = std::max(counted, lines_in_window_);
     window.unprinted = window.skipped - lines_in_window_;
     counted_ += counted;

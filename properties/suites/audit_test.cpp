@@ -30,11 +30,16 @@ class Planted final : public Subject {
       if (!breaks("failed_is_final")) return {.scale = used, .stopped = true};
       now_.strikes = 0;
     }
-    if (!std::isfinite(breaks("applied_is_finite") ? scaled : unscaled)) return skip(std::isfinite(loss));
+    if (!std::isfinite(breaks("applied_is_finite") ? scaled : unscaled))
+      return skip(std::isfinite(loss));
     now_.strikes = 0;
     now_.warm = true;
-    if (++now_.clean % interval() == 0 && (used < highest || breaks("scale_in_bounds"))) now_.scale *= 2;
-    return {.scale = now_.scale, .applied = scaled / static_cast<float>(breaks("same_scale_both_ways") ? now_.scale : used), .changed = true};
+    if (++now_.clean % interval() == 0 && (used < highest || breaks("scale_in_bounds")))
+      now_.scale *= 2;
+    return {
+        .scale = now_.scale,
+        .applied = scaled / static_cast<float>(breaks("same_scale_both_ways") ? now_.scale : used),
+        .changed = true};
   }
 
   bool resume() override {
@@ -51,10 +56,12 @@ class Planted final : public Subject {
   [[nodiscard]] int interval() const { return breaks("finds_a_scale") ? 3 : 1000; }
 
   Answer skip(bool finite_loss) {
-    const bool curable = now_.scale > lowest && (finite_loss || !now_.warm || breaks("bad_loss_keeps_scale"));
+    const bool curable =
+        now_.scale > lowest && (finite_loss || !now_.warm || breaks("bad_loss_keeps_scale"));
     if (curable) {
       now_.scale /= 2;
-    } else if (!breaks("no_endless_skipping") && ++now_.strikes >= (breaks("no_false_failure") ? 2 : patience)) {
+    } else if (!breaks("no_endless_skipping") &&
+               ++now_.strikes >= (breaks("no_false_failure") ? 2 : patience)) {
       return {.scale = now_.scale, .stopped = true};
     } else if (breaks("overflow_never_raises") && now_.strikes == 1 && finite_loss) {
       now_.scale *= 2;
@@ -82,9 +89,10 @@ std::set<std::string> broken_rules(Subject& subject) {
 TEST(Audit, FindsEachPlantedFaultAndNothingElse) {
   Planted sound("");
   EXPECT_THAT(broken_rules(sound), testing::IsEmpty());
-  for (const char* rule : {"applied_is_finite", "skip_changes_nothing", "scale_in_bounds", "same_scale_both_ways",
-                           "overflow_never_raises", "bad_loss_keeps_scale", "no_endless_skipping", "no_false_failure",
-                           "finds_a_scale", "failed_is_final", "resume_is_exact"}) {
+  for (const char* rule :
+       {"applied_is_finite", "skip_changes_nothing", "scale_in_bounds", "same_scale_both_ways",
+        "overflow_never_raises", "bad_loss_keeps_scale", "no_endless_skipping", "no_false_failure",
+        "finds_a_scale", "failed_is_final", "resume_is_exact"}) {
     Planted faulty(rule);
     EXPECT_THAT(broken_rules(faulty), testing::ElementsAre(rule));
   }
@@ -93,9 +101,11 @@ TEST(Audit, FindsEachPlantedFaultAndNothingElse) {
 TEST(Audit, ACounterexampleIsAShortStoryThatItsSeedRepeats) {
   Planted faulty("bad_loss_keeps_scale");
   const auto story = [&] { return audit(faulty, 5)[5].counterexample.value_or(""); };
-  EXPECT_THAT(story(), testing::MatchesRegex("Step 1: a finite loss, and a gradient of 0.0938 [^\n]*\n"
-                                             "Step 2: an? (NaN|Inf) loss, and an? (NaN|Inf) gradient.\n"
-                                             "At step 2, the loss was not finite, yet the scale went from 65536 to 32768."));
+  EXPECT_THAT(story(),
+              testing::MatchesRegex(
+                  "Step 1: a finite loss, and a gradient of 0.0938 [^\n]*\n"
+                  "Step 2: an? (NaN|Inf) loss, and an? (NaN|Inf) gradient.\n"
+                  "At step 2, the loss was not finite, yet the scale went from 65536 to 32768."));
   EXPECT_EQ(story(), story());
 }
 
@@ -118,7 +128,9 @@ TEST(Audit, FindsNothingInOurs) {
   SubjectOf<Ours> subject;
   for (const RuleResult& result : audit(subject)) {
     EXPECT_EQ(result.counterexample, std::nullopt) << result.name;
-    EXPECT_EQ(result.cases == 0, result.name == "reports_tell_the_truth" || result.name == "ranks_agree") << result.name;
+    EXPECT_EQ(result.cases == 0,
+              result.name == "reports_tell_the_truth" || result.name == "ranks_agree")
+        << result.name;
   }
 }
 

@@ -15,7 +15,9 @@ namespace {
 // Looked up once, and never released.
 struct Torch {
   static nb::handle name(const char* text) { return PyUnicode_InternFromString(text); }
-  static nb::handle member(const char* text) { return nb::object(nb::module_::import_("torch").attr(text)).release(); }
+  static nb::handle member(const char* text) {
+    return nb::object(nb::module_::import_("torch").attr(text)).release();
+  }
 
   nb::handle tensor = member("Tensor");
   nb::handle strided = member("strided");
@@ -66,32 +68,36 @@ void Gradients::clear(std::size_t count) {
 
 bool Gradients::put(std::size_t position, nb::handle tensor) {
   const Torch& names = torch();
-  if (!tensor.type().is(names.tensor) || !nb::getattr(tensor, names.layout).is(names.strided)) return false;
+  if (!tensor.type().is(names.tensor) || !nb::getattr(tensor, names.layout).is(names.strided))
+    return false;
   const nb::object dtype = nb::getattr(tensor, names.dtype);
-  if (!dtype.is(names.float32) && !dtype.is(names.float16) && !dtype.is(names.bfloat16)) return false;
+  if (!dtype.is(names.float32) && !dtype.is(names.float16) && !dtype.is(names.bfloat16))
+    return false;
   const std::optional<int> device = device_of(tensor);
   if (!device || !call(tensor, names.is_contiguous).is(Py_True)) return false;
 
   Table& table = tables_[*device];
   if (!std::exchange(table.in_use, true)) table.tensors.assign(count_, {});
   has_fp16_ = has_fp16_ || dtype.is(names.float16);
-  table.tensors.at(position) = {
-      .data = PyLong_AsVoidPtr(call(tensor, names.data_ptr).ptr()),
-      .count = nb::cast<std::size_t>(call(tensor, names.numel)),
-      .dtype = dtype.is(names.float32) ? DType::fp32 : dtype.is(names.float16) ? DType::fp16 : DType::bf16};
+  table.tensors.at(position) = {.data = PyLong_AsVoidPtr(call(tensor, names.data_ptr).ptr()),
+                                .count = nb::cast<std::size_t>(call(tensor, names.numel)),
+                                .dtype = dtype.is(names.float32)   ? DType::fp32
+                                         : dtype.is(names.float16) ? DType::fp16
+                                                                   : DType::bf16};
   owners_.push_back(nb::borrow(tensor));
   return true;
 }
 
 nb::list Gradients::collect(nb::handle groups) {
   std::size_t position = 0;
-  for (const nb::handle group : groups) position += nb::len(group["params"]);
+  for (const nb::handle group : groups) position += nb::len(nb::object(group["params"]));
   clear(std::exchange(position, 0));
   nb::list others;
   for (const nb::handle group : groups) {
     for (const nb::handle parameter : nb::object(group["params"])) {
       const nb::object gradient = nb::getattr(parameter, torch().grad);
-      if (!gradient.is_none() && !put(position, gradient)) others.append(nb::make_tuple(position, parameter));
+      if (!gradient.is_none() && !put(position, gradient))
+        others.append(nb::make_tuple(position, parameter));
       ++position;
     }
   }
@@ -106,14 +112,18 @@ std::vector<int> Gradients::devices() const {
   return all;
 }
 
-Census Gradients::run(int device, Pass pass, float multiplier, [[maybe_unused]] std::uintptr_t stream) {
+Census Gradients::run(int device, Pass pass, float multiplier,
+                      [[maybe_unused]] std::uintptr_t stream) {
   const nb::gil_scoped_release unlocked;
   if (device == cpu_device) return cpu::run(pass, tables_.at(device).tensors, multiplier);
   Census census;
 #ifdef SCALEKEEPER_WITH_CUDA
-  const Census* found = on_device(device, stream_at(stream)).run(pass, multiplier, stream_at(stream));
+  const Census* found =
+      on_device(device, stream_at(stream)).run(pass, multiplier, stream_at(stream));
   if (pass == Pass::multiply) return census;
-  cuda::require(cudaMemcpyAsync(&census, found, sizeof census, cudaMemcpyDefault, stream_at(stream)), "copying a census");
+  cuda::require(
+      cudaMemcpyAsync(&census, found, sizeof census, cudaMemcpyDefault, stream_at(stream)),
+      "copying a census");
   cuda::require(cudaStreamSynchronize(stream_at(stream)), "waiting for a census");
 #endif
   return census;
@@ -128,7 +138,9 @@ void Gradients::set_names(std::vector<std::string> names) {
 
 cuda::TensorList& Gradients::on_device(int device, cudaStream_t stream) {
   Table& table = tables_.at(device);
-  const auto same = [](const Tensor& a, const Tensor& b) { return a.data == b.data && a.count == b.count && a.dtype == b.dtype; };
+  const auto same = [](const Tensor& a, const Tensor& b) {
+    return a.data == b.data && a.count == b.count && a.dtype == b.dtype;
+  };
   if (!table.list || table.uploaded.size() != count_) {
     std::vector<Tensor> named = table.tensors;
     for (std::size_t t = 0; t < std::min(count_, names_.size()); ++t) named[t].name = names_[t];
@@ -142,7 +154,10 @@ cuda::TensorList& Gradients::on_device(int device, cudaStream_t stream) {
 #endif
 
 void bind_gradients(nb::module_& module) {
-  nb::enum_<Pass>(module, "Pass").value("census", Pass::census).value("multiply", Pass::multiply).value("unscale", Pass::unscale);
+  nb::enum_<Pass>(module, "Pass")
+      .value("census", Pass::census)
+      .value("multiply", Pass::multiply)
+      .value("unscale", Pass::unscale);
   nb::class_<Gradients>(module, "Gradients")
       .def(nb::init<>())
       .def("clear", &Gradients::clear)
@@ -153,8 +168,10 @@ void bind_gradients(nb::module_& module) {
 #ifdef SCALEKEEPER_WITH_CUDA
       .def("set_names", &Gradients::set_names)
 #endif
-      .def("run", [](Gradients& self, Evidence& evidence, int device, Pass pass, float multiplier, std::uintptr_t stream) {
-        evidence.findings.census = merge(evidence.findings.census, self.run(device, pass, multiplier, stream));
+      .def("run", [](Gradients& self, Evidence& evidence, int device, Pass pass, float multiplier,
+                     std::uintptr_t stream) {
+        evidence.findings.census =
+            merge(evidence.findings.census, self.run(device, pass, multiplier, stream));
       });
 }
 

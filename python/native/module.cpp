@@ -21,7 +21,10 @@ struct HostScaler : Inbox, Scaler {
 };
 
 void bind_config(nb::module_& module) {
-  nb::enum_<Scaling>(module, "Scaling").value("dynamic", Scaling::dynamic).value("fixed", Scaling::fixed).value("none", Scaling::none);
+  nb::enum_<Scaling>(module, "Scaling")
+      .value("dynamic", Scaling::dynamic)
+      .value("fixed", Scaling::fixed)
+      .value("none", Scaling::none);
   nb::class_<Config>(module, "Config")
       .def(nb::init<>())
       .def(nb::init<const Config&>())
@@ -44,32 +47,44 @@ void bind_config(nb::module_& module) {
 void bind_evidence(nb::module_& module) {
   nb::class_<Evidence> evidence(module, "Evidence");
   evidence.def(nb::init<>())
-      .def("add_loss", [](Evidence& self, double loss) { self.findings.loss = merge(self.findings.loss, loss); })
+      .def("add_loss", [](Evidence& self,
+                          double loss) { self.findings.loss = merge(self.findings.loss, loss); })
       .def("set_rank", [](Evidence& self, std::uint32_t rank) { self.on_rank(rank); })
-      .def("set_offender", [](Evidence& self, std::string_view name) { self.offender = TensorName(name); })
-      .def_prop_ro("first_tensor", [](const Evidence& self) {
-        const Place& first = self.findings.census.first;
-        return first.known() ? std::optional(first.tensor) : std::nullopt;
-      })
+      .def("set_offender",
+           [](Evidence& self, std::string_view name) { self.offender = TensorName(name); })
+      .def_prop_ro("first_tensor",
+                   [](const Evidence& self) {
+                     const Place& first = self.findings.census.first;
+                     return first.known() ? std::optional(first.tensor) : std::nullopt;
+                   })
       .def_prop_ro("max_abs", [](const Evidence& self) { return self.findings.census.max_abs; })
       .def_prop_ro("norm", [](const Evidence& self) { return self.findings.census.norm(); })
-      .def_prop_ro("loss", [](const Evidence& self) -> std::optional<double> {
-        const Loss& loss = self.findings.loss;
-        if (loss.status == LossStatus::unknown) return std::nullopt;
-        return loss.bad() ? (loss.status == LossStatus::inf ? INFINITY : NAN) : loss.sum / loss.count;
-      })
+      .def_prop_ro("loss",
+                   [](const Evidence& self) -> std::optional<double> {
+                     const Loss& loss = self.findings.loss;
+                     if (loss.status == LossStatus::unknown) return std::nullopt;
+                     return loss.bad() ? (loss.status == LossStatus::inf ? INFINITY : NAN)
+                                       : loss.sum / loss.count;
+                   })
       .def("to_bytes", [](const Evidence& self) { return nb::bytes(&self, sizeof self); })
-      .def_static("from_bytes", [](const nb::bytes& bytes) {
-        Evidence read;
-        if (bytes.size() != sizeof read) throw std::invalid_argument("the ranks run different builds of scalekeeper");
-        std::memcpy(&read, bytes.data(), sizeof read);
-        return read;
-      })
-      .def_static("merge", [](const std::vector<Evidence>& all, bool shards) { return merge(all, shards ? Layout::shards : Layout::replicas); });
-  for (const auto& [name, flag] : {std::pair{"flagged", &Findings::flagged}, {"unscaled", &Findings::unscaled},
-                                   {"finite_before_reduction", &Findings::finite_before_reduction}, {"loss_excused", &Findings::loss_excused}}) {
-    evidence.def_prop_rw(name, [flag](const Evidence& self) { return self.findings.*flag; },
-                         [flag](Evidence& self, bool value) { self.findings.*flag = value; });
+      .def_static("from_bytes",
+                  [](const nb::bytes& bytes) {
+                    Evidence read;
+                    if (bytes.size() != sizeof read)
+                      throw std::invalid_argument("the ranks run different builds of scalekeeper");
+                    std::memcpy(&read, bytes.data(), sizeof read);
+                    return read;
+                  })
+      .def_static("merge", [](const std::vector<Evidence>& all, bool shards) {
+        return merge(all, shards ? Layout::shards : Layout::replicas);
+      });
+  for (const auto& [name, flag] : {std::pair{"flagged", &Findings::flagged},
+                                   {"unscaled", &Findings::unscaled},
+                                   {"finite_before_reduction", &Findings::finite_before_reduction},
+                                   {"loss_excused", &Findings::loss_excused}}) {
+    evidence.def_prop_rw(
+        name, [flag](const Evidence& self) { return self.findings.*flag; },
+        [flag](Evidence& self, bool value) { self.findings.*flag = value; });
   }
 }
 
@@ -84,15 +99,20 @@ void bind_outcomes(nb::module_& module) {
       .def_prop_ro("message", &Report::message);
   // Python turns this into its own TrainingFailed, which can be pickled.
   const nb::handle failed = nb::exception<TrainingFailed>(module, "Failed").release();
-  nb::register_exception_translator([](const std::exception_ptr& thrown, void* type) {
-    try {
-      std::rethrow_exception(thrown);
-    } catch (const TrainingFailed& failure) {
-      const nb::tuple arguments = nb::make_tuple(failure.what(), to_string(failure.cause()), failure.report().step, to_string(failure.report().reason));
-      PyErr_SetObject(static_cast<PyObject*>(type), arguments.ptr());
-    }
-  }, failed.ptr());
-  nb::exception<CheckpointError>(module, "CheckpointError", PyExc_ValueError);  // NOLINT(*-unused-raii,*-keyword-missing)
+  nb::register_exception_translator(
+      [](const std::exception_ptr& thrown, void* type) {
+        try {
+          std::rethrow_exception(thrown);
+        } catch (const TrainingFailed& failure) {
+          const nb::tuple arguments =
+              nb::make_tuple(failure.what(), to_string(failure.cause()), failure.report().step,
+                             to_string(failure.report().reason));
+          PyErr_SetObject(static_cast<PyObject*>(type), arguments.ptr());
+        }
+      },
+      failed.ptr());
+  nb::exception<CheckpointError>(module, "CheckpointError",
+                                 PyExc_ValueError);  // NOLINT(*-unused-raii,*-keyword-missing)
 }
 
 void bind_scaler(nb::module_& module) {
@@ -101,9 +121,10 @@ void bind_scaler(nb::module_& module) {
       .def_prop_ro("scale", &HostScaler::scale)
       .def("check", &HostScaler::check)
       .def("update", &HostScaler::update)
-      .def("close_step", [](HostScaler& self) {
-        if (self.in_step()) self.update();
-      })
+      .def("close_step",
+           [](HostScaler& self) {
+             if (self.in_step()) self.update();
+           })
       .def("set_scale", &HostScaler::set_scale)
       .def("reconfigure", &HostScaler::reconfigure)
       .def("adopt", &HostScaler::adopt)
@@ -120,7 +141,8 @@ void bind_scaler(nb::module_& module) {
       .def("would_skip", &HostScaler::would_skip)
       .def("warnings", [](const HostScaler& self) {
         std::vector<std::pair<std::string_view, bool>> all;
-        for (const Warning warning : all_warnings) all.emplace_back(to_string(warning), self.warns(warning));
+        for (const Warning warning : all_warnings)
+          all.emplace_back(to_string(warning), self.warns(warning));
         return all;
       });
 }
@@ -131,8 +153,8 @@ void bind_scaler(nb::module_& module) {
 #define SCALEKEEPER_DEFINE_MODULE(name) NB_MODULE(name, module)
 
 SCALEKEEPER_DEFINE_MODULE(SCALEKEEPER_MODULE) {  // NOLINT(performance-unnecessary-value-param)
-  using namespace scalekeeper::python;  // NOLINT(google-build-using-namespace)
-  nb::set_leak_warnings(false);  // A scaler often lives until the interpreter ends.
+  using namespace scalekeeper::python;           // NOLINT(google-build-using-namespace)
+  nb::set_leak_warnings(false);                  // A scaler often lives until the interpreter ends.
   bind_config(module);
   bind_evidence(module);
   bind_outcomes(module);

@@ -14,7 +14,9 @@ namespace {
 
 using Address = std::uintptr_t;
 
-float* floats_at(Address address) { return reinterpret_cast<float*>(address); }  // NOLINT(*-no-int-to-ptr)
+float* floats_at(Address address) {
+  return reinterpret_cast<float*>(address);
+}  // NOLINT(*-no-int-to-ptr)
 
 class Resident : public Inbox {
  public:
@@ -22,7 +24,8 @@ class Resident : public Inbox {
     take();  // The host's scaler has given the config's notices.
   }
 
-  void check(std::uint32_t optimizer, Address loss, Gradients& gradients, bool writes, Address found_inf, Address grad_scale, Address stream) {
+  void check(std::uint32_t optimizer, Address loss, Gradients& gradients, bool writes,
+             Address found_inf, Address grad_scale, Address stream) {
     cuda::TensorList& list = gradients.on_device(gradients.devices().at(0), stream_at(stream));
     last_ = writes ? scaler_.unscale(optimizer, floats_at(loss), list, stream_at(stream))
                    : scaler_.check(optimizer, floats_at(loss), list, stream_at(stream));
@@ -53,7 +56,8 @@ class Resident : public Inbox {
  private:
   template <class T>
   static void copy(T* to, const T* from, Address stream) {
-    cuda::require(cudaMemcpyAsync(to, from, sizeof(T), cudaMemcpyDefault, stream_at(stream)), "copying");
+    cuda::require(cudaMemcpyAsync(to, from, sizeof(T), cudaMemcpyDefault, stream_at(stream)),
+                  "copying");
   }
 
   cuda::Scaler scaler_;

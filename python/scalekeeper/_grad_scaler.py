@@ -201,7 +201,10 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         if not all(each.needs_no_host and each.gpu == first.gpu for each in everyone):
             return
         resident = shared.resident
-        if resident is None or (resident.index, resident.config) != (first.gpu, shared.session.config):
+        if resident is None or (resident.index, resident.config) != (
+            first.gpu,
+            shared.session.config,
+        ):
             resident = shared.resident = Resident(shared.session, first.gpu, first.device)
         resident.take_over()
 

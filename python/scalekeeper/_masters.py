@@ -32,7 +32,9 @@ class Masters:
         self._halves: list[torch.Tensor] = []
         self._masters: list[torch.Tensor] = []
         self._buffers: dict[int, torch.Tensor] = {}
-        self._ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+        self._ddp = next(
+            (m for m in model.modules() if isinstance(m, DistributedDataParallel)), None
+        )
         self._queued_for = -1
         self._unsynced = False
         names = {id(parameter): name for name, parameter in model.named_parameters()}

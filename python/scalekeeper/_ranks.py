@@ -59,7 +59,7 @@ class Meeting:
                 for key in (*keys, f"{self._round - 1}/verdict"):
                     self._store.delete_key(key)
             self._store.wait([verdict], TIMEOUT)
-        except dist.DistStoreError:
+        except RuntimeError:  # Each kind of store has its own for a timeout.
             return None
         return self._store.get(verdict)
 

@@ -187,7 +187,9 @@ class Plugin:
     def _load(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         path, client_state = stock(*args, **kwargs)
         ours = (client_state or {}).pop(KEY, None)
-        only_weights = inspect.signature(stock).bind(*args, **kwargs).arguments.get("load_module_only")
+        only_weights = (
+            inspect.signature(stock).bind(*args, **kwargs).arguments.get("load_module_only")
+        )
         if path is not None and not only_weights:
             if ours is None:
                 self._adopt_stock_scale()

@@ -8,8 +8,6 @@
 namespace scalekeeper {
 namespace {
 
-
-
 ScaleMove change_in(const Record& record) {
   return record.exponent_after < record.exponent_before ? ScaleMove::lowered : ScaleMove::raised;
 }

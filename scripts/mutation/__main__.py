@@ -103,7 +103,9 @@ def main() -> int:
         if failing := catchers(-1, Mutant(part, "")):
             sys.exit(f"with no fault planted, these checks of the {part} already fail: {failing}")
 
-    chosen = {n: m for n, m in enumerate(planter.mutants) if re.search(pattern, f"{m.part} {m.what}")}
+    chosen = {
+        n: m for n, m in enumerate(planter.mutants) if re.search(pattern, f"{m.part} {m.what}")
+    }
     tally: dict[str, Counter[str]] = {part: Counter() for part in LAYERS}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = pool.map(catchers, chosen.keys(), chosen.values())

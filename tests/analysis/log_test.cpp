@@ -26,7 +26,8 @@ std::string gist(const std::string& text) {
 
 std::string findings(const std::string& text) {
   std::string all;
-  for (const Finding& finding : explained(text).findings) all += finding.kind + ": " + finding.text + "\n";
+  for (const Finding& finding : explained(text).findings)
+    all += finding.kind + ": " + finding.text + "\n";
   return all;
 }
 
@@ -34,8 +35,9 @@ std::string findings(const std::string& text) {
 std::string lines(const std::string& pattern, int first, int last) {
   std::string text;
   for (int n = first; n <= last; ++n) {
-    text += fmt::format(fmt::runtime(pattern + "\n"), fmt::arg("n", n), fmt::arg("tens", 10 * n), fmt::arg("loss", 2 + (1.0 / n)),
-                        fmt::arg("from", std::ldexp(1, 17 - n)), fmt::arg("to", std::ldexp(1, 16 - n)));
+    text += fmt::format(fmt::runtime(pattern + "\n"), fmt::arg("n", n), fmt::arg("tens", 10 * n),
+                        fmt::arg("loss", 2 + (1.0 / n)), fmt::arg("from", std::ldexp(1, 17 - n)),
+                        fmt::arg("to", std::ldexp(1, 16 - n)));
   }
   return text;
 }
@@ -49,9 +51,12 @@ std::string on_each_line(const std::string& text, const std::vector<std::string>
   return out;
 }
 
-const std::string zero_skip = "[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: {from}, reducing to {to}";
-const std::string floor_skip = "[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 1, reducing to 1";
-const std::string apex_skip = "Gradient overflow.  Skipping step, loss scaler 0 reducing loss scale to {to}";
+const std::string zero_skip =
+    "[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: {from}, reducing to {to}";
+const std::string floor_skip =
+    "[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 1, reducing to 1";
+const std::string apex_skip =
+    "Gradient overflow.  Skipping step, loss scaler 0 reducing loss scale to {to}";
 const std::string training = lines("step {n} loss {loss}", 1, 30);
 
 TEST(Explain, GivesEachLogItsAnswerHoweverItWasSaved) {
@@ -65,10 +70,13 @@ TEST(Explain, GivesEachLogItsAnswerHoweverItWasSaved) {
     std::string wide = "\xff\xfe";
     for (const char c : log) wide += {c, '\0'};
     for (const std::string& text :
-         {log, wide, "\xef\xbb\xbf" + boost::replace_all_copy(log, "\n", "\r\n"), boost::replace_all_copy(log, "\r", "\n"),
-          boost::replace_all_copy(log, "\n", "\x1b[0m\n\x1b[1;32m"), boost::replace_all_copy(log, "\n", " \xff\n\n"),
-          on_each_line(log, {"> "}), "Why does my loss scale fall? Here is the log:\n```\n" + log + "```\nThanks!"}) {
-      EXPECT_EQ(gist(text), cells[1] + " " + cells[2] + " " + cells[3]) << cells[0] << ": " << text.substr(0, 60);
+         {log, wide, "\xef\xbb\xbf" + boost::replace_all_copy(log, "\n", "\r\n"),
+          boost::replace_all_copy(log, "\r", "\n"),
+          boost::replace_all_copy(log, "\n", "\x1b[0m\n\x1b[1;32m"),
+          boost::replace_all_copy(log, "\n", " \xff\n\n"), on_each_line(log, {"> "}),
+          "Why does my loss scale fall? Here is the log:\n```\n" + log + "```\nThanks!"}) {
+      EXPECT_EQ(gist(text), cells[1] + " " + cells[2] + " " + cells[3])
+          << cells[0] << ": " << text.substr(0, 60);
     }
     ++count;
   }
@@ -77,13 +85,15 @@ TEST(Explain, GivesEachLogItsAnswerHoweverItWasSaved) {
 
 TEST(Explain, GivesRealLogsTheirAnswersWhereTheyAreAtHand) {
   const std::filesystem::path shared = SOURCE_DIR "/../shared";
-  if (!exists(shared / "logs/public")) GTEST_SKIP() << "other people's logs are not part of this repository";
-  for (const auto& [file, answer] : {std::pair{"logs/public/deepspeed_opt_1.3b.log", "healthy 139 32768"},
-                                     {"logs/public/apex_gnmt_8_ranks.log", "healthy 40 8192"},
-                                     // Its last overflow leaves 2, but later lines show loss_scale 4.
-                                     {"logs/public/fairseq_transformer.log", "healthy 6 4"},
-                                     {"seeds/000_cce7eef7bd2caaad.txt", "nonfinite_loss 4 16384"},
-                                     {"seeds/002_db740e539897a2a2.txt", "stuck_at_floor 15 1"}}) {
+  if (!exists(shared / "logs/public"))
+    GTEST_SKIP() << "other people's logs are not part of this repository";
+  for (const auto& [file, answer] :
+       {std::pair{"logs/public/deepspeed_opt_1.3b.log", "healthy 139 32768"},
+        {"logs/public/apex_gnmt_8_ranks.log", "healthy 40 8192"},
+        // Its last overflow leaves 2, but later lines show loss_scale 4.
+        {"logs/public/fairseq_transformer.log", "healthy 6 4"},
+        {"seeds/000_cce7eef7bd2caaad.txt", "nonfinite_loss 4 16384"},
+        {"seeds/002_db740e539897a2a2.txt", "stuck_at_floor 15 1"}}) {
     std::ostringstream text;
     text << std::ifstream(shared / file).rdbuf();
     EXPECT_EQ(gist(text.str()), answer) << file;
@@ -93,12 +103,21 @@ TEST(Explain, GivesRealLogsTheirAnswersWhereTheyAreAtHand) {
 TEST(Explain, ReadsEachKindOfLine) {
   const std::vector<std::pair<std::string, std::string>> cases{
       {"[deepspeed] OVERFLOW! Skipping step. Attempted loss scale: 8, reducing to 4", "1 4"},
-      {"[deepspeed] fp16 dynamic loss scale overflow! Rank 3 Skipping step. Attempted loss scale: 8, reducing to 4.0", "1 4"},
-      {"[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 8, but hysteresis is 2. Reducing hysteresis to 1", "1 8"},
+      {"[deepspeed] fp16 dynamic loss scale overflow! Rank 3 Skipping step. Attempted loss scale: "
+       "8, reducing to 4.0",
+       "1 4"},
+      {"[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 8, but hysteresis is 2. "
+       "Reducing hysteresis to 1",
+       "1 8"},
       {"[deepspeed] OVERFLOW! Rank 0 Skipping step.", "1 NA"},
-      {"[deepspeed] OVERFLOW! Skipping step. Gradients are non-finite, weights were not updated.", "1 NA"},
-      {"Grad overflow on iteration: 3\nReducing dynamic loss scale from 8 to 4\nOverflow detected. Skipping step. Attempted loss scale: 8, reducing to 4", "1 4"},
-      {"Reducing dynamic loss scale from 8 to 4\nOverflow detected. Skipping step. Attempted loss scale: 8, reducing to 4", "1 4"},
+      {"[deepspeed] OVERFLOW! Skipping step. Gradients are non-finite, weights were not updated.",
+       "1 NA"},
+      {"Grad overflow on iteration: 3\nReducing dynamic loss scale from 8 to 4\nOverflow detected. "
+       "Skipping step. Attempted loss scale: 8, reducing to 4",
+       "1 4"},
+      {"Reducing dynamic loss scale from 8 to 4\nOverflow detected. Skipping step. Attempted loss "
+       "scale: 8, reducing to 4",
+       "1 4"},
       {"Grad overflow on iteration 3\nKeeping dynamic loss scale at 8, hysteresis now 1", "1 8"},
       {"Grad overflow on iteration 3\nUsing dynamic loss scale of 4", "1 4"},
       {"Grad overflow on iteration: 3\nUsing static loss scale of: 128", "1 128"},
@@ -115,20 +134,25 @@ TEST(Explain, ReadsEachKindOfLine) {
       {"NOTE: overflow detected, setting loss scale to: 4.0", "1 4"},
       {"AMP: overflow detected, setting scale to to 4.0\nAMP: skipping this batch.", "1 4"},
       {"{'loss': '2.5', 'grad_norm': 'nan', 'learning_rate': '1.25e-05', 'epoch': '1'}", "1 NA"},
-      {R"({"scalekeeper": 1, "step": 1, "skipped": true, "loss": 2.5, "loss_scale": 16.0})", "1 16"},
+      {R"({"scalekeeper": 1, "step": 1, "skipped": true, "loss": 2.5, "loss_scale": 16.0})",
+       "1 16"},
       {"step 7, optimizer 1: skipped: the gradients have 1 NaN. Scale lowered from 8 to 4.", "1 4"},
       {"[INFO] loss_scale ........ 0\ninitial_loss_scale ..... 65536\nloss info", "0 NA"}};
   for (const auto& [text, answer] : cases) EXPECT_EQ(gist(text), "inconclusive " + answer) << text;
 }
 
 TEST(Explain, ReadsLossesAsScriptsPrintThemAndLeavesOtherLossesAlone) {
-  for (const char* line : {"loss {loss}", "[{n}] Loss : {loss}", "iter {n}: loss={loss}, lr=0.1", "loss: tensor({loss}, grad_fn=<Mean>)",
-                           "Epoch 0:  4%| | {n}/99 [00:01<00:09, 9.1it/s, train_loss={loss}, val_loss=nan]",
-                           "global step {n} | train/loss {loss}", "total_loss={loss}", "step_loss={loss}"}) {
+  for (const char* line :
+       {"loss {loss}", "[{n}] Loss : {loss}", "iter {n}: loss={loss}, lr=0.1",
+        "loss: tensor({loss}, grad_fn=<Mean>)",
+        "Epoch 0:  4%| | {n}/99 [00:01<00:09, 9.1it/s, train_loss={loss}, val_loss=nan]",
+        "global step {n} | train/loss {loss}", "total_loss={loss}", "step_loss={loss}"}) {
     EXPECT_EQ(gist(lines(line, 1, 9)), "healthy 0 NA") << line;
   }
-  for (const char* line : {"{{'eval_loss': nan}}", "validation loss nan", "val loss: nan", "Test set: Average loss: nan", "aux_loss nan",
-                           "| valid on 'valid' subset | loss nan", "{{'train_runtime': 3, 'train_loss': nan}}"}) {
+  for (const char* line :
+       {"{{'eval_loss': nan}}", "validation loss nan", "val loss: nan",
+        "Test set: Average loss: nan", "aux_loss nan", "| valid on 'valid' subset | loss nan",
+        "{{'train_runtime': 3, 'train_loss': nan}}"}) {
     EXPECT_EQ(gist(training + lines(line, 1, 3)), "healthy 0 NA") << line;
   }
 }
@@ -137,7 +161,8 @@ TEST(Explain, EveryPatternCanMatchItsOwnText) {
   const Matcher matcher;
   for (const Format& format : formats) {
     std::string text(format.pattern);
-    for (const std::string_view name : field_names) boost::replace_all(text, fmt::format("{{{}}}", name), "1");
+    for (const std::string_view name : field_names)
+      boost::replace_all(text, fmt::format("{{{}}}", name), "1");
     boost::replace_all(text, "~", "{");
     Event captures{};
     const Format* found = matcher.find(text, 0, captures).format;
@@ -146,11 +171,13 @@ TEST(Explain, EveryPatternCanMatchItsOwnText) {
 }
 
 TEST(Explain, AFrameworksAbortIsFinalUnlessTheRunStartsAgain) {
-  for (const auto& [line, verdict] : {std::pair{"Rank 3: found NaN in local forward loss calculation", "nonfinite_loss"},
-                                      {"found Inf in local grad norm for bucket #0", "nonfinite_gradients"},
-                                      {"FloatingPointError: gradients are Nan/Inf", "nonfinite_gradients"},
-                                      {"AMP: Minimum loss scale reached (0.0001). Your loss is probably exploding.", "stuck_at_floor"},
-                                      {"step 9: training failed (reduction_overflow) after 8", "nonfinite_gradients"}}) {
+  for (const auto& [line, verdict] :
+       {std::pair{"Rank 3: found NaN in local forward loss calculation", "nonfinite_loss"},
+        {"found Inf in local grad norm for bucket #0", "nonfinite_gradients"},
+        {"FloatingPointError: gradients are Nan/Inf", "nonfinite_gradients"},
+        {"AMP: Minimum loss scale reached (0.0001). Your loss is probably exploding.",
+         "stuck_at_floor"},
+        {"step 9: training failed (reduction_overflow) after 8", "nonfinite_gradients"}}) {
     EXPECT_EQ(to_string(explained(training + line + "\nstep 31 loss 2").verdict), verdict);
     EXPECT_THAT(gist(training + line + "\n" + training), testing::StartsWith("healthy"));
     EXPECT_THAT(findings(training + line + "\n" + training), HasSubstr("An earlier run aborted"));
@@ -158,42 +185,55 @@ TEST(Explain, AFrameworksAbortIsFinalUnlessTheRunStartsAgain) {
 }
 
 TEST(Explain, OneSkipPrintedByManyRanksIsOneSkip) {
-  const std::string log = lines(apex_skip, 1, 3) + training + lines(apex_skip, 3, 3) + lines("step {n} loss {loss}", 31, 60);
+  const std::string log = lines(apex_skip, 1, 3) + training + lines(apex_skip, 3, 3) +
+                          lines("step {n} loss {loss}", 31, 60);
   std::vector<std::string> labels;
   for (int rank = 0; rank < 300; ++rank) labels.push_back(fmt::format("[rank{}]: ", rank));
   EXPECT_EQ(gist(on_each_line(log, labels)), "healthy 4 8192");
   EXPECT_EQ(gist(on_each_line(log, std::vector<std::string>(300))), "healthy 4 8192");
 
   const std::string stuck = lines(zero_skip, 1, 16) + lines(floor_skip, 1, 10);
-  for (const std::vector<std::string>& ranks : {std::vector<std::string>(8), {"0: ", "1: ", "2: "}, {"a1: ", "a1: ", "b2: ", "b2: "}}) {
+  for (const std::vector<std::string>& ranks :
+       {std::vector<std::string>(8), {"0: ", "1: ", "2: "}, {"a1: ", "a1: ", "b2: ", "b2: "}}) {
     EXPECT_EQ(gist(on_each_line(stuck, ranks)), "stuck_at_floor 26 1");
   }
 }
 
 TEST(Explain, ARankThatLagsAddsNoSkipsAndDoesNotTurnTheScaleBack) {
-  EXPECT_EQ(gist(lines("0: " + zero_skip, 1, 3) + lines("1: " + zero_skip, 1, 2) + training), "healthy 3 8192");
+  EXPECT_EQ(gist(lines("0: " + zero_skip, 1, 3) + lines("1: " + zero_skip, 1, 2) + training),
+            "healthy 3 8192");
   const std::string pair = lines(apex_skip, 1, 2);
   EXPECT_EQ(gist(pair + pair + training), "healthy 2 16384");
 }
 
 TEST(Explain, TheHuggingFaceTrainerLogsANanLossAsZero) {
-  const std::string start = lines("{{'loss': {loss}, 'grad_norm': 1.{n}, 'learning_rate': 0.1}}", 1, 20);
+  const std::string start =
+      lines("{{'loss': {loss}, 'grad_norm': 1.{n}, 'learning_rate': 0.1}}", 1, 20);
   EXPECT_EQ(gist(start + lines("{{'loss': 0.0, 'grad_norm': nan}}", 1, 2)), "nonfinite_loss 2 NA");
-  EXPECT_EQ(gist(start + lines("{{'loss': '0', 'learning_rate': '0.1'}}", 1, 2)), "nonfinite_loss 0 NA");
+  EXPECT_EQ(gist(start + lines("{{'loss': '0', 'learning_rate': '0.1'}}", 1, 2)),
+            "nonfinite_loss 0 NA");
   EXPECT_EQ(gist(start + lines("{{'loss': 0.0, 'grad_norm': 0.{n}}}", 1, 2)), "healthy 0 NA");
-  EXPECT_EQ(gist(start + lines("{{'loss': {loss}, 'grad_norm': nan}}", 1, 9)), "nonfinite_gradients 9 NA");
+  EXPECT_EQ(gist(start + lines("{{'loss': {loss}, 'grad_norm': nan}}", 1, 9)),
+            "nonfinite_gradients 9 NA");
   EXPECT_EQ(gist(lines("{{'loss': {loss}, 'grad_norm': inf}}", 1, 3) + start), "healthy 3 NA");
 }
 
 TEST(Explain, MegatronsCountersCoverOneInterval) {
   const auto line = [](const char* middle, int skipped, int nans) {
-    return fmt::format(" iteration {{tens}}/ 999 | {} | number of skipped iterations: {} | number of nan iterations: {} |", middle, skipped, nans);
+    return fmt::format(
+        " iteration {{tens}}/ 999 | {} | number of skipped iterations: {} | number of nan "
+        "iterations: {} |",
+        middle, skipped, nans);
   };
   const std::string start = lines(line("lm loss: {loss} | loss scale: 8.0", 0, 0), 1, 9);
   EXPECT_EQ(gist(start + lines(line("loss scale: 1.0", 10, 10), 10, 10)), "nonfinite_loss 10 1");
-  EXPECT_EQ(gist(start + lines(line("lm loss: 0.0E+00 | loss scale: 1.0", 10, 0), 10, 12)), "stuck_at_floor 30 1");
-  EXPECT_EQ(gist(start + lines(line("lm loss: 2.1 | loss scale: 8.0", 1, 1), 10, 11)), "healthy 2 8");
-  EXPECT_EQ(gist(on_each_line(start + lines(line("lm loss: 2.1 | loss scale: 8.0", 1, 0), 10, 11), {"", ""})), "healthy 2 8");
+  EXPECT_EQ(gist(start + lines(line("lm loss: 0.0E+00 | loss scale: 1.0", 10, 0), 10, 12)),
+            "stuck_at_floor 30 1");
+  EXPECT_EQ(gist(start + lines(line("lm loss: 2.1 | loss scale: 8.0", 1, 1), 10, 11)),
+            "healthy 2 8");
+  EXPECT_EQ(gist(on_each_line(start + lines(line("lm loss: 2.1 | loss scale: 8.0", 1, 0), 10, 11),
+                              {"", ""})),
+            "healthy 2 8");
 }
 
 TEST(Explain, ACumulativeCounterSurvivesARestart) {
@@ -203,17 +243,22 @@ TEST(Explain, ACumulativeCounterSurvivesARestart) {
 }
 
 TEST(Explain, TheFloorIsTheLogsOwnAndTakesPatience) {
-  const std::string high_floor = "[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 512, reducing to 512";
-  EXPECT_EQ(gist(training + lines(high_floor + "\nstep 3{n} loss {loss}", 1, 9)), "stuck_at_floor 9 512");
+  const std::string high_floor =
+      "[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 512, reducing to 512";
+  EXPECT_EQ(gist(training + lines(high_floor + "\nstep 3{n} loss {loss}", 1, 9)),
+            "stuck_at_floor 9 512");
   EXPECT_EQ(gist(training + lines(floor_skip, 1, 7)), "inconclusive 7 1");
   EXPECT_EQ(gist(lines(floor_skip, 1, 20) + training), "healthy 20 1");
   EXPECT_EQ(gist(training + lines(apex_skip, 1, 45)), "stuck_at_floor 45 1.862645149230957e-09");
-  EXPECT_EQ(explained(training + lines(floor_skip, 1, 20)).would_stop.value_or(Position{}).step, 38);
+  EXPECT_EQ(explained(training + lines(floor_skip, 1, 20)).would_stop.value_or(Position{}).step,
+            38);
 }
 
 TEST(Explain, NeverGuessesHealthy) {
-  for (const std::string& text : {std::string(), std::string("hello"), lines(zero_skip, 1, 12), lines("loss {loss}", 1, 2),
-                                  training + "step 31 loss nan", training + lines(zero_skip, 1, 6), lines("step {n} loss 2.5", 1, 30)}) {
+  for (const std::string& text :
+       {std::string(), std::string("hello"), lines(zero_skip, 1, 12), lines("loss {loss}", 1, 2),
+        training + "step 31 loss nan", training + lines(zero_skip, 1, 6),
+        lines("step {n} loss 2.5", 1, 30)}) {
     const Explanation found = explained(text);
     EXPECT_EQ(found.verdict, Verdict::inconclusive) << text;
     EXPECT_THAT(found.advice, HasSubstr("Log the loss"));
@@ -233,9 +278,13 @@ TEST(Explain, DivergenceBeforeTheFloorIsAFinding) {
 }
 
 TEST(Explain, APrintedDeepSpeedConfigIsChecked) {
-  const std::string config = "[INFO] [config.py:1:print]   json = {\n  \"bf16\": {\n\"enabled\": true},\n\"communication_data_type\": \"fp16\"\n}\n";
-  EXPECT_THAT(findings(on_each_line(config, {"0: "}) + training), HasSubstr("config: In the DeepSpeed config, communication_data_type is fp16"));
-  EXPECT_THAT(findings("json = {\"fp16\": {\"hysterisis\\u001b\": 2}}\n"), HasSubstr(R"("fp16.hysterisis\x1b" is not a known key)"));
+  const std::string config =
+      "[INFO] [config.py:1:print]   json = {\n  \"bf16\": {\n\"enabled\": "
+      "true},\n\"communication_data_type\": \"fp16\"\n}\n";
+  EXPECT_THAT(findings(on_each_line(config, {"0: "}) + training),
+              HasSubstr("config: In the DeepSpeed config, communication_data_type is fp16"));
+  EXPECT_THAT(findings("json = {\"fp16\": {\"hysterisis\\u001b\": 2}}\n"),
+              HasSubstr(R"("fp16.hysterisis\x1b" is not a known key)"));
 }
 
 TEST(Explain, ALongLogIsReadInBatchesAndPlottedInBoundedSpace) {

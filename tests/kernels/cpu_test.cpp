@@ -27,7 +27,8 @@ TEST(Cpu, TheCensusHasTheSameBitsOnAnyNumberOfThreads) {
   std::vector<float> values(9'000'001);  // Enough for the most slices.
   // Magnitudes far apart, so that even sums in double precision depend on their order.
   for (std::size_t i = 0; i < values.size(); ++i) {
-    values[i] = std::ldexp(1 / static_cast<float>((i % 1009) + 1), -static_cast<int>(i / 20000 % 23));
+    values[i] =
+        std::ldexp(1 / static_cast<float>((i % 1009) + 1), -static_cast<int>(i / 20000 % 23));
   }
   values[8'999'999] = values[5'000'000] = NAN;
   const std::array<Tensor, 2> tensors{{{values.data(), 77}, {&values[77], values.size() - 77}}};

@@ -19,7 +19,8 @@ enum class Severity : std::uint8_t { info, warning, error };
 // Warnings never stop a run, and are withdrawn on recovery.
 enum class Warning : std::uint8_t { diverging, stalling, scale_below_one, loss_not_finite };
 
-inline constexpr std::array all_warnings{Warning::diverging, Warning::stalling, Warning::scale_below_one, Warning::loss_not_finite};
+inline constexpr std::array all_warnings{Warning::diverging, Warning::stalling,
+                                         Warning::scale_below_one, Warning::loss_not_finite};
 
 // What a report says happened to the scale.
 enum class ScaleMove : std::uint8_t {

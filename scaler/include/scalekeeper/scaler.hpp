@@ -75,8 +75,8 @@ class Scaler {
   [[nodiscard]] Cause cause() const;
   [[nodiscard]] bool in_step() const;  // Between a check and its update.
   [[nodiscard]] bool warns(Warning warning) const;
-  [[nodiscard]] std::uint64_t steps() const;  // Completed, applied or not.
-  [[nodiscard]] std::uint64_t skips() const;  // Checks that were not applied.
+  [[nodiscard]] std::uint64_t steps() const;       // Completed, applied or not.
+  [[nodiscard]] std::uint64_t skips() const;       // Checks that were not applied.
   [[nodiscard]] std::int32_t clean_steps() const;  // Toward the classic estimator's next growth.
   // Whether check() would not apply this. Replicas need to merge their evidence only then.
   [[nodiscard]] bool would_skip(std::uint32_t optimizer, const Evidence& evidence) const;

@@ -78,7 +78,8 @@ class SubjectOf final : public Subject {
   Answer step(double loss, double gradient) override {
     Answer answer;
     try {
-      answer.applied = scaler_->step(static_cast<float>(loss), static_cast<float>(gradient * scaler_->scale()));
+      answer.applied =
+          scaler_->step(static_cast<float>(loss), static_cast<float>(gradient * scaler_->scale()));
     } catch (const std::exception&) {
       answer.stopped = true;
     }

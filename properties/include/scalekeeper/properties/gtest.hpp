@@ -20,11 +20,12 @@ void expect_rule_holds(std::size_t rule) {
 
 }  // namespace scalekeeper::properties
 
-#define SCALEKEEPER_AUDIT_SUITE(Scaler)                                                    \
-  class Scaler##Rules : public testing::TestWithParam<std::size_t> {};                     \
-  TEST_P(Scaler##Rules, Holds) {                                                           \
-    scalekeeper::properties::expect_rule_holds<Scaler>(GetParam());                        \
-  }                                                                                        \
-  INSTANTIATE_TEST_SUITE_P(                                                                \
-      Audit, Scaler##Rules, testing::Range<std::size_t>(0, scalekeeper::properties::rules().size()), \
-      [](const auto& each) { return std::string(scalekeeper::properties::rules()[each.param].name); })
+#define SCALEKEEPER_AUDIT_SUITE(Scaler)                                                            \
+  class Scaler##Rules : public testing::TestWithParam<std::size_t> {};                             \
+  TEST_P(Scaler##Rules, Holds) { scalekeeper::properties::expect_rule_holds<Scaler>(GetParam()); } \
+  INSTANTIATE_TEST_SUITE_P(                                                                        \
+      Audit, Scaler##Rules,                                                                        \
+      testing::Range<std::size_t>(0, scalekeeper::properties::rules().size()),                     \
+      [](const auto& each) {                                                                       \
+        return std::string(scalekeeper::properties::rules()[each.param].name);                     \
+      })

@@ -1,0 +1,44 @@
+#!/usr/bin/env bash
+# Times the command-line tool: explain beside grep, at two sizes, and then simulate and audit.
+set -euo pipefail
+tool=build/release/bin/scalekeeper
+scratch=$(mktemp -d)
+trap 'rm -rf "$scratch"' EXIT
+
+# Prints the seconds and peak megabytes of the best of three runs.
+measure() {
+  for _ in 1 2 3; do
+    /usr/bin/time -q -f '%e %M' "$@" 2>&1 >"$scratch/out" | tail -n 1 || true
+  done | sort -n | awk '{ printf "%.2f %d\n", $1, $2 / 1024; exit }'
+}
+
+# A log of that many megabytes, as a framework would go on writing it.
+write_log() {
+  awk -v kind="$1" -v bytes="$(($2 * 1000000))" 'BEGIN {
+    for (n = 1; size < bytes; n++) {
+      loss = 2 + 1 / n + rand() / 9
+      if (kind == "megatron") line = sprintf(" [2025-01-01 10:00:00] iteration %8d/ 9999999 | consumed samples: %12d | elapsed time per iteration (ms): 882.6 | learning rate: 6.000E-05 | global batch size:   256 | lm loss: %E | loss scale: 65536.0 | grad norm: %.3f | number of skipped iterations:   0 | number of nan iterations:   0 |", n, n * 256, loss, loss / 4)
+      if (kind == "trainer") line = sprintf("\r 12%%|#2        | %d/9999999 [01:20<13:49,  5.25s/it]\r                                        \r{\047loss\047: %.4f, \047grad_norm\047: %f, \047learning_rate\047: 1.354e-06, \047epoch\047: 0.11}", n, loss, loss / 4)
+      if (kind == "script") line = sprintf("step %d loss %.4f", n, loss)
+      if (kind == "deepspeed") line = sprintf("[2025-01-01 10:00:00,123] [INFO] [logging.py:96:log_dist] [Rank 0] step=%d, skipped=%d, lr=[9.6e-06], mom=[(0.9, 0.95)]\n[2025-01-01 10:00:00,124] [INFO] [timer.py:199:stop] epoch=0/micro_step=%d/global_step=%d, RunningAvgSamplesPerSec=173.3, CurrSamplesPerSec=173.1, MemAllocated=4.34GB\nsteps: %d loss: %.4f iter time (s): 11.979 samples/sec: 42.077", n, n / 1000, n, n, n, loss)
+      print line
+      size += length(line) + 1
+    }
+  }' >"$scratch/log"
+}
+
+echo "| Log | MB | explain, s | grep, s | Ratio | Memory, MB |"
+for log in megatron:100 megatron:1000 deepspeed:1000 trainer:1000 script:1000; do
+  write_log "${log%:*}" "${log#*:}"
+  read -r ours memory < <(measure "$tool" explain "$scratch/log")
+  read -r theirs _ < <(measure grep -ciE 'overflow|loss' "$scratch/log")
+  echo "| ${log/:/ | } | $ours | $theirs | $(awk "BEGIN { printf \"%.1f\", $ours / $theirs }") | $memory |"
+done
+
+echo "| Command | Seconds, and MB |"
+for copies in 10 100; do
+  trace=tests/data/traces/transformer_lm.csv
+  { cat "$trace" && for ((n = 1; n < copies; n++)); do tail -n +2 "$trace"; done; } >"$scratch/trace.csv"
+  echo "| simulate, ${copies}0,000 steps | $(measure "$tool" simulate "$scratch/trace.csv") |"
+done
+echo "| audit of PyTorch | $(measure "$tool" audit -- .venv/bin/python -m scalekeeper.adapter torch) |"

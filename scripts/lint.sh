@@ -1,0 +1,34 @@
+#!/usr/bin/env bash
+# `lint` checks the format and runs every linter, with warnings as errors. `format` formats.
+set -euo pipefail
+# shellcheck source=scripts/setup.sh
+source scripts/setup.sh
+
+need "${test_packages[@]}" "${clang_packages[@]}" clang-format-19 clang-tidy-19 shellcheck
+build_venv
+files() { git ls-files --cached --others --exclude-standard "$@"; }
+mapfile -t sources < <(files '*.cpp' '*.hpp' '*.h' '*.cu' '*.cuh')
+mapfile -t scripts < <(files '*.sh' dev .ci/run)
+
+if [[ $1 == format ]]; then
+  clang-format-19 -i "${sources[@]}"
+  .venv/bin/ruff check --quiet --select I --fix .
+  .venv/bin/ruff format --quiet .
+  exit
+fi
+
+clang-format-19 --dry-run --Werror "${sources[@]}"
+shellcheck --external-sources "${scripts[@]}"
+.venv/bin/ruff format --check --quiet .
+.venv/bin/ruff check .
+.venv/bin/mypy
+
+# This tree is configured and never built. In it the CUDA sources are C++ for the emulator, which
+# is the only way that clang-tidy can read them.
+configure develop -B build/lint -DCMAKE_CXX_COMPILER=clang++-19 -DSCALEKEEPER_CUDA=OFF \
+  -DSCALEKEEPER_FUZZ=ON -DSCALEKEEPER_PYTHON=ON -DSCALEKEEPER_PYTHON_EMULATED=ON \
+  -DSKBUILD_SCRIPTS_DIR=bin -DPython_EXECUTABLE="$PWD/.venv/bin/python" \
+  -Dnanobind_DIR="$(.venv/bin/python -m nanobind --cmake_dir)"
+files '*.cpp' 'kernels/*.cu' 'scaler/*.cu' |
+  xargs -P "$(nproc)" -n 1 clang-tidy-19 -p build/lint --quiet 2> >(grep -v 'warnings\? generated' >&2)
+echo "clang-tidy: no findings"

@@ -1,0 +1,109 @@
+"""The path for CUDA tensors: on a GPU, and with CPU tensors on the emulator."""
+
+import contextlib
+import os
+import subprocess
+import sys
+
+import pytest
+import torch
+from helpers import INF, NAN, lone_weight, loss_of, mlp, step_on, step_with, train, weights
+from scalekeeper import GradScaler, TrainingFailed, _gradients, _native
+
+EMULATED = hasattr(_native, "stream_waits")
+DEVICE = "cpu" if EMULATED else "cuda"
+needs_device = pytest.mark.skipif(not EMULATED and not torch.cuda.is_available(), reason="no GPU")
+if EMULATED:
+    _gradients.stream_of = lambda _: contextlib.nullcontext(0)
+
+ON_THE_EMULATOR = """
+import importlib.machinery, importlib.util, sys, pytest, torch
+folder = importlib.util.find_spec("scalekeeper").submodule_search_locations
+spec = importlib.machinery.PathFinder.find_spec("_native_emulated", folder)
+module = sys.modules["scalekeeper._native"] = importlib.util.module_from_spec(spec)
+spec.loader.exec_module(module)
+sys.exit(pytest.main(["-q", "-m", "gpu", "-p", "no:cacheprovider", sys.argv[1]]))
+"""
+
+
+def test_all_of_these_pass_on_the_emulator():
+    command = [sys.executable, "-c", ON_THE_EMULATOR, __file__]
+    environment = os.environ | {"CUDA_VISIBLE_DEVICES": ""}
+    run = subprocess.run(command, capture_output=True, text=True, env=environment, check=False)
+    assert run.returncode == 0, run.stdout + run.stderr
+    assert "skipped" not in run.stdout
+
+
+@contextlib.contextmanager
+def no_waiting():
+    if EMULATED:
+        before = _native.stream_waits()
+        yield
+        assert _native.stream_waits() == before
+        return
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        yield
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@needs_device
+@pytest.mark.gpu
+class TestOnDevice:
+    @pytest.mark.parametrize("fused", [False, True])
+    @pytest.mark.parametrize("unscale", [False, True])
+    def test_weights_are_bit_identical_to_pytorchs(self, fused, unscale):
+        results = []
+        for kind in (torch.amp.GradScaler, GradScaler):
+            model, scaler = mlp(device=DEVICE), kind(DEVICE, 2.0**18, growth_interval=3)
+            optimizer = torch.optim.AdamW(model.parameters(), 0.01, fused=fused)
+            for step in range(40):
+                optimizer.zero_grad()
+                scaler.scale(loss_of(model, step, DEVICE)).backward()
+                if unscale:
+                    scaler.unscale_(optimizer)
+                scaler.step(optimizer)
+                scaler.update()
+            results.append((scaler.get_scale(), weights(model).tolist()))
+        assert results[0] == results[1]
+
+    def test_a_fused_step_does_not_wait_once_one_was_applied(self):
+        weight, optimizer = lone_weight(device=DEVICE, fused=True)
+        scaler = GradScaler(DEVICE, max_norm=1)
+        step_on(scaler, optimizer, weight.sum())
+        with no_waiting():
+            for factor in (1, INF, 1, 1):
+                step_on(scaler, optimizer, weight.sum() * factor)
+        assert weight.tolist() == pytest.approx([-2] * 4)
+        assert scaler.last_step.grad_norm == 2
+        assert scaler.metrics()["scalekeeper/skips"] == 1
+
+    def test_a_failure_applies_nothing_more_and_is_raised_four_steps_later(self, caplog):
+        weight, optimizer = lone_weight(device=DEVICE, fused=True)
+        scaler = GradScaler(DEVICE, patience=2)
+        for gradient in (1, NAN, NAN, 1, 1, 1):
+            step_with(scaler, optimizer, gradient, loss=gradient)
+        with pytest.raises(TrainingFailed, match=r'step 3: .*"weight"'):
+            step_with(scaler, optimizer, 1)
+        assert weight.tolist() == [-1] * 4
+        assert len(caplog.messages) == 2
+        scaler.reset()
+        step_with(scaler, optimizer, 1)
+        assert weight.tolist() == [-2] * 4
+
+    def test_the_state_follows_checkpoints_and_a_plain_optimizer_to_the_host(self):
+        model, scaler = mlp(device=DEVICE), GradScaler(DEVICE, 4)
+        fused = torch.optim.Adam(model.parameters(), fused=True)
+        train(scaler, model, fused, range(5), DEVICE)
+        twin = GradScaler(DEVICE)
+        twin.load_state_dict(scaler.state_dict())
+        assert twin.get_scale() == 128
+        train(scaler, model, fused, range(2), DEVICE)
+        weight, plain = lone_weight(device=DEVICE)
+        scaler.scale(loss_of(model, 0, DEVICE) + weight.sum()).backward()
+        scaler.step(fused)
+        scaler.step(plain)
+        scaler.update()
+        assert weight.tolist() == [-1] * 4
+        assert scaler.metrics()["scalekeeper/steps"] == 8

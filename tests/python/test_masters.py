@@ -1,0 +1,79 @@
+import copy
+
+import pytest
+import torch
+from helpers import INF, loss_of, mlp, step_on, train, weights
+from scalekeeper import GradScaler, use_master_weights
+
+
+def one_half_weight(lr):
+    model = torch.nn.Linear(1, 1, bias=False).half()
+    torch.nn.init.ones_(model.weight)
+    return model, use_master_weights(torch.optim.SGD(model.parameters(), lr), model)
+
+
+def test_without_masters_the_error_names_the_parameter_and_the_line():
+    model = mlp().half()
+    optimizer = torch.optim.SGD(model.named_parameters(), 0.1)
+    with pytest.raises(
+        ValueError, match=r"'0\.weight' has fp16.*use_master_weights\(optimizer, model\)"
+    ):
+        train(GradScaler("cpu"), model, optimizer, [0])
+
+
+def test_a_fused_optimizer_takes_fp16_parameters_as_it_does_in_pytorch():
+    model = mlp().half()
+    train(
+        GradScaler("cpu"), model, torch.optim.SGD(model.parameters(), 0.05, fused=True), range(80)
+    )
+    assert loss_of(model, 0) < loss_of(mlp(), 0) / 2
+
+
+def test_updates_too_small_for_fp16_add_up():
+    (model, optimizer), scaler = one_half_weight(lr=1), GradScaler("cpu")
+    for _ in range(100):
+        step_on(scaler, optimizer, model.weight.float().sum() * 1e-5)
+    assert model.weight.item() == pytest.approx(0.999, abs=3e-4)
+
+
+def test_micro_batches_are_summed_in_fp32_and_cleared_by_the_update():
+    (model, optimizer), scaler = (
+        one_half_weight(lr=1 / 128),
+        GradScaler("cpu", 2**15, max_scale=2**15),
+    )
+    for _ in range(2):
+        for _ in range(32):
+            scaler.scale(model.weight.float().sum()).backward()
+        scaler.step(optimizer)
+        scaler.update()
+        model.zero_grad()
+    assert model.weight.item() == 0.5
+
+
+def test_a_skip_names_the_parameter_and_changes_nothing(caplog):
+    (model, optimizer), scaler = one_half_weight(lr=1), GradScaler("cpu")
+    step_on(scaler, optimizer, model.weight.float().sum() * INF)
+    assert model.weight.item() == 1
+    assert '"weight"' in caplog.text
+
+
+def test_weights_loaded_later_are_not_overwritten():
+    model, optimizer = one_half_weight(lr=1)
+    model.load_state_dict({"weight": torch.tensor([[5.0]])})
+    step_on(GradScaler("cpu", 1), optimizer, model.weight.float().sum())
+    assert model.weight.item() == 4
+
+
+def test_the_masters_are_in_the_optimizers_checkpoint():
+    def start():
+        model = mlp().half()
+        optimizer = use_master_weights(torch.optim.Adam(model.parameters(), 1e-3), model)
+        return GradScaler("cpu"), model, optimizer
+
+    first, second = start(), start()
+    train(*first, range(20))
+    for old, new in zip(first, second, strict=True):
+        new.load_state_dict(copy.deepcopy(old.state_dict()))
+    for run in (first, second):
+        train(*run, range(20, 40))
+    assert torch.equal(weights(first[1]), weights(second[1]))

@@ -1,0 +1,207 @@
+"""Real processes, on gloo over loopback."""
+
+import contextlib
+import logging
+import logging.handlers
+from datetime import timedelta
+from unittest import mock
+
+import pytest
+import scalekeeper
+import torch
+import torch.distributed as dist
+from helpers import INF, NAN, loss_of, mlp, on_ranks, snippet, step_on, train, weights
+from scalekeeper import GradScaler, TrainingFailed, _ranks
+from torch.distributed.algorithms import Join
+from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
+from torch.nn.parallel import DistributedDataParallel
+
+
+def messages():
+    handler = logging.handlers.BufferingHandler(10_000)
+    logging.getLogger("scalekeeper").addHandler(handler)
+    return lambda: [record.getMessage() for record in handler.buffer]
+
+
+def sharded(model):
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
+
+
+def nan_loss_on_one_rank(rank, wrap):
+    said = messages()
+    model = wrap(mlp())
+    optimizer = torch.optim.Adam(model.parameters(), 0.01)
+    scaler = GradScaler("cpu", model=model)
+    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as collective:
+        train(scaler, model, optimizer, range(rank, 90, 3))
+    scale = scaler.get_scale()
+    with pytest.raises(TrainingFailed) as raised:
+        for step in range(100):
+            step_on(scaler, optimizer, loss_of(model, step) * (NAN if rank == 1 else 1))
+    assert scaler.get_scale() == scale
+    ours = sum(call.args[1].dtype is torch.uint8 for call in collective.call_args_list)
+    return str(raised.value), scale, ours, len(said())
+
+
+@pytest.mark.parametrize(("wrap", "collectives"), [(DistributedDataParallel, 0), (sharded, 30)])
+def test_a_nan_loss_on_one_rank_stops_all_on_the_same_step(wrap, collectives):
+    results = on_ranks(3, nan_loss_on_one_rank, wrap)
+    assert len({result[:3] for result in results}) == 1
+    assert "step 38: training failed (nonfinite_loss)" in results[0][0]
+    assert "the loss is NaN on rank 1" in results[0][0]
+    assert results[0][2] == collectives
+    assert [result[3] for result in results] == [8, 0, 0]  # Once for the job.
+
+
+def inf_in_one_shard(rank, fused):
+    # The last layer has one row, so its shards on ranks 1 and 2 are empty.
+    model, whole = sharded(mlp()), mlp()
+    optimizer = torch.optim.SGD(model.named_parameters(), 0.1, fused=fused)
+    scaler = GradScaler("cpu", 256, max_norm=0.1, patience=1, min_scale=128)
+    step_on(scaler, optimizer, loss_of(model, 0))
+    (loss_of(whole, 0) * 256).backward()
+    norm = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.1).item() / 256
+    torch.optim.SGD(whole.parameters(), 0.1).step()
+    assert scaler.last_step.grad_norm == pytest.approx(norm, rel=1e-5)
+    torch.testing.assert_close(model[0].weight.full_tensor(), whole[0].weight)
+
+    with pytest.raises(TrainingFailed) as raised:
+        for step in range(3):
+            optimizer.zero_grad()
+            scaler.scale(loss_of(model, step)).backward()
+            if rank == 2:
+                model[0].bias.grad.to_local()[1] = INF
+            scaler.step(optimizer)
+            scaler.update()
+    torch.testing.assert_close(model[0].weight.full_tensor(), whole[0].weight)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+def test_fsdp2_has_the_global_norm_and_an_inf_in_one_shard_skips_everywhere(fused):
+    results = on_ranks(3, inf_in_one_shard, fused)
+    assert len(set(results)) == 1
+    assert '(first in "0.bias" at index 1 on rank 2)' in results[0]
+
+
+def hybrid(rank):
+    from torch.distributed.fsdp import fully_shard
+
+    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "part"))
+    model, whole, scaler = fully_shard(mlp(), mesh=mesh), mlp(), GradScaler("cpu", 256)
+    plain = GradScaler("cpu", 256, process_group=False)
+    for each, net in ((scaler, model), (plain, whole)):
+        train(each, net, torch.optim.SGD(net.parameters(), 0.1), [0])
+    torch.testing.assert_close(model[0].weight.full_tensor(), whole[0].weight)
+    return scaler.last_step.grad_norm / plain.last_step.grad_norm
+
+
+def test_replicas_of_a_shard_count_once():
+    assert on_ranks(4, hybrid) == pytest.approx([1] * 4)
+
+
+def bad_loss_that_one_rank_excuses(rank):
+    model = DistributedDataParallel(mlp())
+    optimizer, scaler = torch.optim.SGD(model.parameters(), 1e-4), GradScaler("cpu")
+    for step in range(40):
+        loss = loss_of(model, step) * (1 if step < 20 else 1000)
+        step_on(scaler, optimizer, loss + (INF if rank == 1 else 0))
+    return scaler.get_scale(), scaler.last_step.skipped, weights(model).tolist()
+
+
+def test_ddp_ranks_agree_when_only_one_has_a_harmless_infinite_loss():
+    first, second = on_ranks(2, bad_loss_that_one_rank_excuses)
+    assert first == second
+    assert not first[1]
+
+
+def separate_models(rank, group):
+    said, model, scaler = messages(), mlp(rank), GradScaler("cpu", 2.0**24, process_group=group)
+    train(scaler, model, torch.optim.Adam(model.parameters(), 0.01), range(40 + 20 * rank))
+    assert loss_of(model, 0) < loss_of(mlp(rank), 0) / 2
+    return said()
+
+
+def test_ranks_that_train_separate_models_train():
+    assert on_ranks(2, separate_models, False) == [[], []]
+    first, second = on_ranks(2, separate_models, None)
+    assert (len(first), second) == (1, [])
+    assert "process_group=False" in first[0]
+
+
+def only_the_first_rank(rank):
+    _ranks.TIMEOUT = timedelta(seconds=1)
+    return separate_models(rank, None) if rank == 0 else []
+
+
+def test_a_rank_that_trains_alone_trains():
+    assert "process_group" in on_ranks(2, only_the_first_rank)[0][0]
+
+
+def uneven_inputs(rank):
+    model, scaler = DistributedDataParallel(mlp()), GradScaler("cpu", 16)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    scope = {"model": model, "scaler": scaler, "batches": range(3 + 20 * rank)}
+    scope["train_step"] = lambda batch: step_on(scaler, optimizer, loss_of(model, batch))
+    for _ in range(2):
+        exec(snippet("docs/python.md", "join"), scope)
+    train(scaler, model, optimizer, range(rank, 20, 2))
+    return scaler.get_scale(), weights(model).tolist()
+
+
+def test_uneven_inputs_train_when_the_scaler_joins_too():
+    first, second = on_ranks(2, uneven_inputs)
+    assert first == second
+    assert first[0] > 1000
+
+
+def uneven_inputs_without_the_scaler(rank):
+    _ranks.TIMEOUT = timedelta(seconds=1)
+    model, scaler = DistributedDataParallel(mlp()), GradScaler("cpu", 16)
+    with Join([model]):
+        try:
+            train(scaler, model, torch.optim.SGD(model.parameters(), 0.01), range(3 + 20 * rank))
+        except RuntimeError as error:
+            return str(error)
+
+
+def test_uneven_inputs_otherwise_raise_before_the_scales_can_differ():
+    first, second = on_ranks(2, uneven_inputs_without_the_scaler)
+    assert first is None
+    assert "within 1 seconds" in second
+    assert "process_group" in second
+
+
+def reduced_in_fp16(rank):
+    model = DistributedDataParallel(mlp())
+    scaler = GradScaler("cpu", guard=True, patience=1)
+    scope = {"model": model, "scaler": scaler, "fp16_compress_hook": fp16_compress_hook}
+    exec(snippet("docs/python.md", "hook"), scope)
+    with pytest.raises(TrainingFailed) as raised:
+        step_on(scaler, torch.optim.SGD(model.parameters(), 0.1), model(torch.ones(8)).sum() * 1e8)
+    return raised.value.cause
+
+
+def test_an_overflow_in_a_watched_hook_is_told_apart():
+    assert on_ranks(2, reduced_in_fp16) == ["reduction_overflow"] * 2
+
+
+def masters_under_ddp(rank, synced):
+    model, scaler = DistributedDataParallel(mlp().half()), GradScaler("cpu", 256, max_scale=256)
+    optimizer = scalekeeper.use_master_weights(torch.optim.SGD(model.parameters(), 0.01), model)
+    for step in range(5):
+        for micro in range(3):
+            with contextlib.nullcontext() if synced or micro == 2 else model.no_sync():
+                scaler.scale(loss_of(model, 100 * rank + 10 * step + micro)).backward()
+        scaler.step(optimizer)
+        scaler.update()
+    return weights(model)
+
+
+def test_master_weights_average_every_micro_batch_with_or_without_no_sync():
+    results = on_ranks(2, masters_under_ddp, True) + on_ranks(2, masters_under_ddp, False)
+    assert torch.equal(results[0], results[1])
+    assert torch.equal(results[2], results[3])
+    torch.testing.assert_close(results[0], results[2], atol=1e-3, rtol=0)
