@@ -10,11 +10,10 @@ from collections.abc import Callable
 from typing import Any
 
 import deepspeed
+import scalekeeper.deepspeed
 import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import fully_shard
-
-import scalekeeper.deepspeed
 
 Timer = Callable[[], float]
 WIDTH = 512

@@ -15,9 +15,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 import scalekeeper
+import torch
 
 Counts = list[int]
 Step = Callable[[], Any]
@@ -129,7 +128,7 @@ class Race:
     def seconds(self, step: Step) -> float:
         for parameter, buffer in zip(self.parameters, self.buffers, strict=True):
             parameter.grad = buffer.fill_(torch.nan if self.case.kind == "nan" else 20_000)
-        wait = torch.cuda.synchronize if self.device == "cuda" else lambda: None
+        wait: Step = torch.cuda.synchronize if self.device == "cuda" else lambda: None
         wait()
         start = time.perf_counter()
         step()

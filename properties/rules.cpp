@@ -24,8 +24,8 @@ Verdict applied_is_finite(const Trial& trial) {
   Judge judge;
   return judge.each_check(trial.history, [&](const Step& step, const Check& check) {
     judge.expect(!check.applied || (!overflows(check) && std::isfinite(*check.applied)),
-                 "at a scale of {}, the optimizer stepped with a gradient of {}", step.scale_before,
-                 check.applied.value_or(0));
+                 "the optimizer stepped with a gradient of {}, at a scale of {}",
+                 check.applied.value_or(0), step.scale_before);
   });
 }
 

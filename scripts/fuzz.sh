@@ -8,8 +8,11 @@ if [[ ! ${1:-10m} =~ ^([1-9][0-9]{0,6})([smh]?)$ ]]; then
   echo "the duration is '$1', but must be like 90s, 10m or 2h" >&2
   exit 2
 fi
-declare -A unit_seconds=([_]=1 [_s]=1 [_m]=60 [_h]=3600)
-seconds=$((BASH_REMATCH[1] * unit_seconds[_${BASH_REMATCH[2]}]))
+seconds=${BASH_REMATCH[1]}
+case ${BASH_REMATCH[2]} in
+  m) seconds=$((seconds * 60)) ;;
+  h) seconds=$((seconds * 3600)) ;;
+esac
 
 targets=(fuzz/corpus/*)
 targets=("${targets[@]##*/}")

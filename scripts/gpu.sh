@@ -23,7 +23,7 @@ check() {
 }
 
 # A test that skips for want of a usable card has checked nothing.
-all_gpu_tests() { "$bin/gpu_tests" --gtest_brief=1 | tee /dev/stderr | { ! grep -q 'no GPU'; }; }
+all_gpu_tests() { "$bin/gpu_tests" | awk '{ print } /no GPU/ { idle = 1 } END { exit idle }'; }
 
 check all_gpu_tests
 check tests/scripts/device_example.sh "$PWD" "$PWD/build/release"

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <tuple>
 
 #include "analysis/log/explain.hpp"
 #include "analysis/plot.hpp"
@@ -14,16 +15,16 @@ std::string plot(const Explanation& explanation, std::string_view name) {
       run.tally.steps() > 0 || run.finite_losses.last.step || run.bad_losses.last.step;
   const auto series = [&](const char* label, const char* colour, Series::Style style,
                           const Samples& samples, bool logarithm) {
+    std::vector<Samples::Sample> all;
+    for (const auto& [low, high] : samples.buckets()) all.insert(all.end(), {low, high});
+    // Within one line, a scale goes from the higher value to the lower.
+    std::ranges::sort(all, {}, [&](const Samples::Sample& each) {
+      return std::tuple(by_step ? each.x : 0, each.line, -each.value);
+    });
     Series drawn{label, colour, style};
-    for (const Samples::Bucket& bucket : samples.buckets()) {
-      const bool low_first = bucket.low.line <= bucket.high.line;
-      for (const Samples::Sample& sample :
-           {low_first ? bucket.low : bucket.high, low_first ? bucket.high : bucket.low}) {
-        drawn.points.push_back(
-            {by_step ? sample.x : sample.line, logarithm ? std::log2(sample.value) : sample.value});
-      }
+    for (const auto& [x, line, value] : all) {
+      drawn.points.push_back({by_step ? x : line, logarithm ? std::log2(value) : value});
     }
-    std::ranges::stable_sort(drawn.points, {}, &Point::x);
     return drawn;
   };
   const Series skips = series("skipped step", "#d55e00", Series::Style::ticks, run.skips, false);

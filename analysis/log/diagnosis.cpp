@@ -3,6 +3,7 @@
 
 #include <algorithm>
 #include <array>
+#include <tuple>
 #include <utility>
 
 #include "analysis/log/explain.hpp"
@@ -48,8 +49,10 @@ class Diagnosis {
     tell_the_end();
     judge();
     if (out_.verdict == Verdict::healthy) tell_why_normal();
-    const auto last_if_general = [](const Finding& each) { return each.at.line - 1; };
-    std::ranges::stable_sort(out_.findings, {}, last_if_general);
+    const auto last_if_general = [](const Finding& each) {
+      return std::tuple(each.at.line - 1, each.kind);
+    };
+    std::ranges::sort(out_.findings, {}, last_if_general);
   }
 
  private:

@@ -17,9 +17,9 @@ def train(scaler: Any) -> None:
         if step == 101:
             # The same function, with the large activations that bf16 pretraining can leave.
             with torch.no_grad():
-                first.weight *= 2**16
-                first.bias *= 2**16
-                last.weight /= 2**16
+                first.weight.mul_(2**16)
+                first.bias.mul_(2**16)
+                last.weight.div_(2**16)
         inputs = torch.randn(64, 16, device=DEVICE)
         with torch.autocast(DEVICE, torch.float16):
             loss = torch.nn.functional.mse_loss(model(inputs), inputs[:, :1].abs())

@@ -65,7 +65,8 @@ def train(attach: bool, steps: int) -> str:
         try:
             engine.step()
         except Exception as error:  # DeepSpeed raises a plain one.
-            return f"stopped at step {micro_step // ACCUMULATION + 1}, {engine.skipped_steps} skipped: {error}"
+            step = micro_step // ACCUMULATION + 1
+            return f"stopped at step {step}, {engine.skipped_steps} skipped: {error}"
     return (
         f"loss {losses[0]:.2f} to {sum(losses[-8:]) / 8:.2f} a token, {engine.skipped_steps} "
         f"skipped steps, final scale {engine.optimizer.loss_scale:g}"

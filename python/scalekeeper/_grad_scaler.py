@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
+from torch._C._distributed_c10d import GradBucket
 from torch.distributed.algorithms import Joinable, JoinHook
 
 from . import _native
@@ -242,7 +243,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         return self._host_scale[1]
 
     # Wrappers of PyTorch's scaler use these two.
-    _scale = property(_get_scale_async)  # type: ignore[assignment]
+    _scale = property(_get_scale_async)
 
     def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
         pass
@@ -352,11 +353,11 @@ class GradScaler(torch.amp.GradScaler, Joinable):
     # DDP.
 
     def watch_reduction(
-        self, hook: Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]
-    ) -> Callable[[Any, dist.GradBucket], torch.futures.Future[torch.Tensor]]:
+        self, hook: Callable[[Any, GradBucket], torch.futures.Future[torch.Tensor]]
+    ) -> Callable[[Any, GradBucket], torch.futures.Future[torch.Tensor]]:
         """Wraps a DDP communication hook, so that an overflow in it is reported as such."""
 
-        def watched(state: Any, bucket: dist.GradBucket) -> torch.futures.Future[torch.Tensor]:
+        def watched(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
             if self._enabled:
                 self._shared.before_reduction.extend(torch.aminmax(bucket.buffer()))
             return hook(state, bucket)

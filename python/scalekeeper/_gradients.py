@@ -90,8 +90,8 @@ class Gradients:
         if not self.native.put(position, copy):
             served = "CUDA devices and the CPU" if hasattr(_native, "Resident") else "only the CPU"
             raise ValueError(
-                f"a gradient is on the device {tensor.device}, but this build of scalekeeper serves "
-                f"{served}. It is built with CUDA where pip finds nvcc."
+                f"a gradient is on the device {tensor.device}, but this build of scalekeeper "
+                f"serves {served}. It is built with CUDA where pip finds nvcc."
             )
 
     def run(self, kind: Pass, multiplier: float) -> Evidence:

@@ -1,5 +1,9 @@
-"""DeepSpeed's and Megatron's scalers behind GradScaler's methods, used as their engines use them."""
+"""DeepSpeed's and Megatron's scalers behind GradScaler's methods, as their engines use them."""
 
+import functools
+import importlib.metadata
+import runpy
+import types
 from typing import Any
 from unittest import mock
 
@@ -14,11 +18,13 @@ class DeepSpeed:
     """The DynamicLossScaler of ZeRO 1 to 3, with the defaults of DeepSpeed's config."""
 
     def __init__(self) -> None:
-        from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler
+        from deepspeed.runtime.fp16 import loss_scaler
 
+        # It asks for its rank, to know whether to log.
+        loss_scaler.dist = types.SimpleNamespace(get_rank=lambda: 1)
         self.min_scale = 1
         self._overflow = False
-        self._scaler = DynamicLossScaler(
+        self._scaler = loss_scaler.DynamicLossScaler(
             init_scale=2**16,
             scale_window=1000,
             min_scale=self.min_scale,
@@ -49,18 +55,24 @@ class DeepSpeed:
         vars(self._scaler).update(state)
 
 
+@functools.cache
+def _megatron_scaler() -> Any:
+    """Its file needs only PyTorch, while importing the package needs a particular version."""
+    package = importlib.metadata.distribution("megatron-core")
+    path = package.locate_file("megatron/core/optimizer/grad_scaler.py")
+    return runpy.run_path(str(path))["DynamicGradScaler"]
+
+
 class Megatron:
     """Megatron-Core's DynamicGradScaler, with the defaults of its optimizer config."""
 
     def __init__(self) -> None:
-        from megatron.core.optimizer.grad_scaler import DynamicGradScaler
-
         self.min_scale = 1
         self._found_inf = torch.zeros(1)
         tensor = torch.tensor
         # It asks for its few numbers on a GPU.
         with mock.patch("torch.tensor", lambda data, dtype, device: tensor(data, dtype=dtype)):
-            self._scaler = DynamicGradScaler(2**32, self.min_scale, 2.0, 0.5, 1000, 2)
+            self._scaler = _megatron_scaler()(2**32, self.min_scale, 2.0, 0.5, 1000, 2)
 
     def get_scale(self) -> float:
         return float(self._scaler.scale)

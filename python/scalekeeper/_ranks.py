@@ -130,7 +130,7 @@ class Ranks:
         merged = self._meeting.settle(place + evidence.to_bytes(), _merge_if_alike)
         if merged:
             # Until a step is finite, separate models may well look alike.
-            self._matched = self._matched or 0 < evidence.max_abs and evidence.first_tensor is None
+            self._matched |= evidence.max_abs > 0 and evidence.first_tensor is None
             self._session.speaks = dist.get_rank(self._group) == 0
             return Evidence.from_bytes(merged)
         problem = (

@@ -57,7 +57,7 @@ class Stepper:
         self._gradients = Gradients()
         self._fused = getattr(optimizer, "_step_supports_amp_scaling", False)
         parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self._mesh = next(filter(None, map(mesh_of, parameters)), None)
+        self._mesh: Any = next(filter(None, map(mesh_of, parameters)), None)
         self._sharded = (
             shared.ranks.sharded
             or self._mesh is not None

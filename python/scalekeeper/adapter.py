@@ -57,6 +57,7 @@ class Adapter:
         self._factory = factory
         self._scaler: Any = None
         self._optimizer = Descent()
+        self._errors: set[type] = set()
 
     def start(self) -> str:
         self._scaler = self._factory()
@@ -77,7 +78,10 @@ class Adapter:
             scaler.update()
         except ACCIDENTS:
             raise
-        except Exception:
+        except Exception as error:
+            if type(error) not in self._errors:
+                self._errors.add(type(error))
+                print(f"Counted as stopping the run: {error!r}"[:200], file=sys.stderr)
             optimizer.put_back()
             return f"stopped scale={scaler.get_scale()}"
         verb = "skipped" if optimizer.given is None else f"applied gradient={optimizer.given}"

@@ -18,7 +18,8 @@ def test_nan_batches_never_wear_the_scale_down_to_poison(count, loss):
             step_with(scaler, optimizer, NAN, loss)
 
     if count > 7:
-        pytest.raises(TrainingFailed, burst)
+        with pytest.raises(TrainingFailed):
+            burst()
         assert weight.tolist() == [-0.125] * 4
         return
     burst()

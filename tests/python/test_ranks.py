@@ -58,12 +58,12 @@ def test_a_nan_loss_on_one_rank_stops_all_on_the_same_step(wrap, collectives):
 def inf_in_one_shard(rank, fused):
     # The last layer has one row, so its shards on ranks 1 and 2 are empty.
     model, whole = sharded(mlp()), mlp()
-    optimizer = torch.optim.SGD(model.named_parameters(), 0.1, fused=fused)
+    optimizer = torch.optim.Adam(model.named_parameters(), 0.1, eps=1, fused=fused)
     scaler = GradScaler("cpu", 256, max_norm=0.1, patience=1, min_scale=128)
     step_on(scaler, optimizer, loss_of(model, 0))
     (loss_of(whole, 0) * 256).backward()
     norm = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.1).item() / 256
-    torch.optim.SGD(whole.parameters(), 0.1).step()
+    torch.optim.Adam(whole.parameters(), 0.1, eps=1).step()
     assert scaler.last_step.grad_norm == pytest.approx(norm, rel=1e-5)
     torch.testing.assert_close(model[0].weight.full_tensor(), whole[0].weight)
 
