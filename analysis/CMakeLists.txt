@@ -1,3 +1,5 @@
+find_package(Threads REQUIRED)
+
 scalekeeper_library(
   scalekeeper_analysis analysis
   line_reader.cpp
@@ -7,9 +9,10 @@ scalekeeper_library(
   log/explain.cpp
   log/follower.cpp
   log/pattern.cpp
+  log/printed_config.cpp
   log/scanner.cpp
   plot.cpp
   simulate.cpp
   trace.cpp)
 target_link_libraries(scalekeeper_analysis PUBLIC scalekeeper::scalekeeper fmt::fmt
-                      PRIVATE Boost::headers)
+                      PRIVATE Boost::headers Threads::Threads)

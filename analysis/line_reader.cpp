@@ -15,7 +15,7 @@ constexpr std::size_t block_bytes = std::size_t{1} << 18;
 std::size_t narrow_utf16(char* text, std::size_t size, std::size_t low) {
   for (std::size_t i = 0; i < size / 2; ++i) {
     const char unit = text[(2 * i) + low];
-    text[i] = text[(2 * i) + 1 - low] == 0 && (unit & 0x80) == 0 ? unit : '?';
+    text[i] = text[(2 * i) + 1 - low] == 0 && ((unit & 0x80) == 0 || unit == '\xa0') ? unit : '?';
   }
   return size / 2;
 }

@@ -10,7 +10,12 @@ namespace {
 
 constexpr std::size_t source_limit = 1 << 16;
 constexpr std::size_t recent_limit = 64;  // How many skips one process may lag behind.
-constexpr double same_step_seconds = 0.25;
+// Equal lines further apart than this are different skips. A scale takes long to grow back, while
+// steps at the floor follow each other at once.
+constexpr double regrowth_seconds = 10;
+constexpr double step_seconds = 0.05;
+// A change of scale is far surer evidence of the number of processes than a line that may repeat.
+constexpr int weight_of_a_change = 16;
 
 std::uint64_t signature_of(const Event& skip) {
   std::size_t seed = 1;
@@ -34,36 +39,32 @@ bool may_repeat(const Event& skip) {
 
 }  // namespace
 
-int copies_of_each_skip(std::span<const Event> events) {
-  struct Group {
-    int lines = 0;
-    double time = 0;
-  };
-  std::map<std::pair<std::uint64_t, std::uint64_t>, Group> open;  // By source and signature.
-  std::map<int, int> votes;
-  const auto close_all = [&] {
-    for (const auto& [key, group] : open) ++votes[group.lines];
-    open.clear();
-  };
+void Copies::close_groups() {
+  for (const auto& [key, group] : groups_) votes_[group.lines] += group.weight;
+  groups_.clear();
+}
+
+void Copies::survey(std::span<const Event> events) {
   for (const Event& event : events) {
-    if (event.is_progress()) close_all();
+    if (!groups_.empty() && (event.is_progress() || groups_.size() >= source_limit)) close_groups();
     if (!event.is_skip() || event.meaning == Meaning::numbered_skip) continue;
     if (may_repeat(event) && event.time < 0) continue;
-    Group& group = open[{source_of(event), signature_of(event)}];
-    if (group.lines > 0 && std::abs(event.time - group.time) > same_step_seconds) {
-      ++votes[group.lines];
+    Group& group = groups_[{source_of(event), signature_of(event)}];
+    if (group.lines > 0 &&
+        std::abs(event.time - group.time) > (may_repeat(event) ? step_seconds : regrowth_seconds)) {
+      votes_[group.lines] += group.weight;
       group.lines = 0;
     }
+    group.weight = may_repeat(event) ? 1 : weight_of_a_change;
     if (group.lines++ == 0) group.time = event.time;
   }
-  close_all();
+  std::map<int, std::int64_t> votes = votes_;
+  for (const auto& [key, group] : groups_) votes[group.lines] += group.weight;
   // A group that a line of progress cut in two votes for smaller sizes, so ties go to the larger.
-  int copies = 1;
-  for (int most = 0; const auto& [lines, count] : votes) {
-    if (count >= most) copies = lines;
+  for (std::int64_t most = 0; const auto& [lines, count] : votes) {
+    if (count >= most) copies_ = lines;
     most = std::max(most, count);
   }
-  return copies;
 }
 
 void Copies::restart() {

@@ -6,6 +6,7 @@
 
 #include <cstdint>
 #include <deque>
+#include <map>
 #include <span>
 #include <unordered_map>
 
@@ -13,12 +14,10 @@
 
 namespace scalekeeper::analysis {
 
-// How many processes print each skip under one label, judged from a stretch of events.
-int copies_of_each_skip(std::span<const Event> events);
-
 class Copies {
  public:
-  void expect(int copies) { copies_ = copies; }
+  // Learns how many processes print each skip under one label. Call it ahead of is_new().
+  void survey(std::span<const Event> events);
   void note_progress() { ++progress_; }
   void restart();
 
@@ -38,8 +37,18 @@ class Copies {
     std::uint64_t reached = 0;  // How many of all the skips it has told of, or missed.
   };
 
+  // Equal lines with no progress or pause between them.
+  struct Group {
+    int lines = 0;
+    int weight = 0;
+    double time = 0;
+  };
+
+  void close_groups();
   bool is_new_for(Source& source, std::uint64_t signature) const;
 
+  std::map<std::pair<std::uint64_t, std::uint64_t>, Group> groups_;  // By source and signature.
+  std::map<int, std::int64_t> votes_;                                // For each size of group.
   int copies_ = 1;
   std::uint64_t progress_ = 0;
   std::unordered_map<std::uint64_t, Source> sources_;

@@ -125,6 +125,11 @@ class Diagnosis {
            fmt::format("The trainer aborted at {}.", describe(run_.abort->at)));
   }
 
+  // The other frameworks all call their floor min_loss_scale.
+  [[nodiscard]] Vocabulary vocabulary() const {
+    return run_.own ? Vocabulary::native : Vocabulary::deepspeed;
+  }
+
   [[nodiscard]] bool has_dynamic_scale() const { return run_.dynamic.value_or(false); }
 
   void judge() {
@@ -140,13 +145,16 @@ class Diagnosis {
           fmt::format("The gradients overflow even at the lowest scale{}, so no step is applied.",
                       loss_seen ? ", though the logged loss is finite" : ""),
           (diverging() ? advice(Warning::diverging) + " " : "") +
-              advice(Cause::stuck_at_floor, run_.vocabulary));
+              advice(Cause::stuck_at_floor, vocabulary()) +
+              (run_.scale == 1 && !run_.own
+                   ? " DeepSpeed's own scaler cannot go below 1; scalekeeper's can."
+                   : ""));
     } else if (aborted != Cause::none || out_of_patience) {
       conclude(
           Verdict::nonfinite_gradients,
           "The gradients are not finite step after step, and no dynamic loss scale is shown that "
           "could explain it.",
-          advice(aborted == Cause::none ? Cause::nonfinite_gradients : aborted, run_.vocabulary));
+          advice(aborted == Cause::none ? Cause::nonfinite_gradients : aborted, vocabulary()));
     } else if (diverging()) {
       conclude(
           Verdict::diverging,
@@ -179,11 +187,16 @@ class Diagnosis {
       doubt(
           fmt::format("{} of the last {} steps were skipped, and the log ends before it shows why.",
                       window.skipped, window.steps));
+    } else if (run_.rising) {
+      doubt("The log ends in a sharp rise, before it shows whether that is a spike or divergence.");
+    } else if (run_.losses_at_last_trouble && run_.finite_losses.count > 0 &&
+               run_.finite_losses.count < *run_.losses_at_last_trouble + fewest_losses) {
+      doubt("A run ended badly, and the log shows too little of the one after it.");
     } else if (run_.finite_losses.count < fewest_losses && !counters_vouch) {
       doubt(run_.finite_losses.count + run_.tally.skipped() == 0
                 ? "No losses or skipped steps were found in this text."
                 : "The log shows too little to tell whether training works.");
-    } else if (run_.equal_losses >= patience) {
+    } else if (run_.equal_losses >= patience && (run_.last_loss != 0 || run_.first_loss == 0)) {
       doubt(fmt::format(
           "The last {} losses are all {:.6g}, so the log does not show that anything is learned.",
           run_.equal_losses, run_.last_loss));

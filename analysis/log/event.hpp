@@ -27,13 +27,14 @@ enum class Field : std::uint8_t {
   floor,
   fp16,  // Whether it is enabled.
   rank,
-  id,  // Tells apart skips that look alike.
+  id,   // Tells apart skips that look alike.
+  own,  // The version of our own record.
   unused,
 };
 
-inline constexpr std::array<std::string_view, 17> field_names{
+inline constexpr std::array<std::string_view, 18> field_names{
     "step",  "tick",   "bar",  "epoch", "length", "loss", "norm", "scale", "from",
-    "total", "recent", "nans", "floor", "fp16",   "rank", "id",   "_"};
+    "total", "recent", "nans", "floor", "fp16",   "rank", "id",   "own",   "_"};
 
 // What a match means, besides its fields.
 enum class Meaning : std::uint8_t {
@@ -58,6 +59,7 @@ struct Event {
   Meaning meaning = Meaning::figures;
   Cause cause = Cause::none;  // Of an abort.
   std::uint32_t present = 0;  // A bit for each field.
+  std::uint64_t shape = 0;    // Tells one kind of line with a loss from another.
   std::uint64_t line = 0;
   std::uint64_t source = 0;  // A hash of the process's label, where lines have one.
   double time = -1;          // Seconds into the day, for skips that show it.

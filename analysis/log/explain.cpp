@@ -1,71 +1,117 @@
+// Reads a log in chunks. Other threads scan them, while this one reads ahead and follows in order.
 #include "analysis/log/explain.hpp"
 
 #include <algorithm>
+#include <array>
+#include <future>
 
 #include "analysis/line_reader.hpp"
 #include "analysis/log/follower.hpp"
+#include "analysis/log/printed_config.hpp"
 #include "analysis/log/scanner.hpp"
-#include "scalekeeper/deepspeed.hpp"
 
 namespace scalekeeper::analysis {
 namespace {
 
-// The first batch is large, as most logs are judged whole from it. Later ones stay in the cache.
-constexpr std::size_t first_batch = 100'000;
-constexpr std::size_t later_batch = 8192;
-constexpr std::size_t config_finding_limit = 8;
+// Most logs are judged whole from this many events. Later ones are followed a chunk at a time.
+constexpr std::size_t first_batch = 60'000;
 
-// Returns what the config says of the scale, as an event.
-std::optional<Event> check_config(const std::string& text, std::uint64_t line,
-                                  std::vector<Finding>& findings) {
-  const auto add = [&](const std::string& notice) {
-    const std::string finding = "In the DeepSpeed config, " + notice + ".";
-    if (findings.size() < config_finding_limit &&
-        std::ranges::count(findings, finding, &Finding::text) == 0) {
-      findings.push_back({"config", {line, std::nullopt}, finding});
+class Chunk {
+ public:
+  // Returns whether more lines may follow.
+  bool fill(LineReader& reader) {
+    text_.clear();
+    lines_.clear();
+    bool more = true;
+    while (more && text_.size() < byte_limit && lines_.size() < line_limit) {
+      const std::optional<std::string_view> line = reader.next();
+      more = line.has_value();
+      if (!more || line->empty()) continue;
+      lines_.push_back({text_.size(), line->size(), reader.line_number()});
+      text_ += *line;
     }
-  };
-  try {
-    const DeepSpeedConfig read = read_deepspeed_config(text);
-    for (const std::string& notice : read.notices) add(notice);
-    Event event{};
-    event.meaning = read.config.scaling == Scaling::dynamic ? Meaning::dynamic_scale
-                                                            : Meaning::no_dynamic_scale;
-    event.line = line;
-    event.set(Field::floor, read.config.min_scale.value_or(1));
-    return event;
-  } catch (const ConfigError& error) {
-    // Other processes' lines often break into the printed text, which is no fault of the config.
-    if (!std::string_view(error.what()).starts_with("the config")) add(error.what());
-    return std::nullopt;
+    scanning_ =
+        std::async(more ? std::launch::async : std::launch::deferred, [this] { scan_all(); });
+    return more;
   }
-}
+
+  // Empty if it was not filled since the last call.
+  std::span<Event> take_events(PrintedConfig& config) {
+    if (!scanning_.valid()) return {};
+    scanning_.get();
+    if (config.open() || has_config_) read_configs(config);
+    return events_;
+  }
+
+ private:
+  static constexpr std::size_t byte_limit = std::size_t{1} << 19;
+  static constexpr std::size_t line_limit = 8192;
+
+  struct Line {
+    std::size_t offset;
+    std::size_t size;
+    std::uint64_t number;
+  };
+
+  std::string_view text_of(const Line& line) {
+    return plain({&text_[line.offset], line.size}, storage_);
+  }
+
+  void scan_all() {
+    events_.clear();
+    for (const Line& line : lines_) scan(text_of(line), line.number, events_);
+    has_config_ = std::ranges::count(events_, Meaning::config, &Event::meaning) > 0;
+  }
+
+  // Scans again, with each config's event where its text ends.
+  void read_configs(PrintedConfig& config) {
+    events_.clear();
+    for (const Line& line : lines_) {
+      const std::string_view text = text_of(line);
+      if (config.open()) config.add(text);
+      scan(text, line.number, events_);
+      if (!events_.empty() && events_.back().meaning == Meaning::config) {
+        events_.pop_back();
+        config.begin(text, line.number);
+      }
+      if (const std::optional<Event> event = config.take_event()) events_.push_back(*event);
+    }
+  }
+
+  std::string text_;
+  std::string storage_;
+  std::vector<Line> lines_;
+  std::vector<Event> events_;
+  bool has_config_ = false;
+  std::future<void> scanning_;  // Last, so that it is waited for before the rest is destroyed.
+};
 
 }  // namespace
 
 Explanation explain(std::istream& log, const std::function<void(std::uint64_t)>& on_progress) {
-  LineReader lines(log);
-  Scanner scanner;
+  LineReader reader(log);
+  PrintedConfig config;
   Follower follower;
-  std::vector<Event> events;
-  std::vector<Finding> findings;
-  std::size_t batch = first_batch;
-  std::uint64_t reported = 0;
-  while (const std::optional<std::string_view> line = lines.next()) {
-    scanner.scan(*line, lines.line_number(), events);
-    if (const std::optional<std::string> config = scanner.take_config()) {
-      if (const auto event = check_config(*config, lines.line_number(), findings))
-        events.push_back(*event);
-    }
-    if (events.size() >= batch) {
+  std::optional<std::vector<Event>> held(std::in_place);
+  const auto follow = [&](Chunk& chunk) {
+    const std::span<const Event> events = chunk.take_events(config);
+    if (!held) {
       follower.follow(events);
-      events.clear();
-      batch = later_batch;
+      return;
     }
-    if (on_progress && lines.bytes_read() != reported) on_progress(reported = lines.bytes_read());
+    held->insert(held->end(), events.begin(), events.end());
+    if (held->size() >= first_batch) follower.follow(*std::exchange(held, std::nullopt));
+  };
+
+  std::array<Chunk, 3> chunks;
+  std::size_t turn = 0;
+  while (chunks[turn++ % chunks.size()].fill(reader)) {
+    follow(chunks[turn % chunks.size()]);
+    if (on_progress) on_progress(reader.bytes_read());
   }
-  follower.follow(events);
-  return diagnose(std::move(follower).finish(), std::move(findings));
+  for (std::size_t i = 0; i < chunks.size(); ++i) follow(chunks[(turn + i) % chunks.size()]);
+  if (held) follower.follow(*held);
+  return diagnose(std::move(follower).finish(), config.findings());
 }
 
 }  // namespace scalekeeper::analysis

@@ -31,7 +31,7 @@ void Follower::follow(std::span<const Event> events) {
 
 // The live detector sees every step. A log shows fewer, so each sample must count for more.
 void Follower::calibrate(std::span<const Event> events) {
-  if (std::ranges::any_of(events, &Event::is_skip)) copies_.expect(copies_of_each_skip(events));
+  copies_.survey(events);
   if (calibrated_) return;
   std::vector<double> steps;
   int losses = 0;
@@ -48,11 +48,13 @@ void Follower::calibrate(std::span<const Event> events) {
   pace_ = {.learn = std::clamp(losses / 6, 4, live.learn),
            .sustain = std::clamp(std::min(losses / 8, static_cast<int>(10 * live.sustain / stride)),
                                  3, live.sustain)};
+  pace_.judge_from = std::max(pace_.learn / 2, 4);
   calibrated_ = losses > 0;
 }
 
 void Follower::take(const Event& event) {
   if (event.has(Field::floor) && event[Field::floor] > 0) run_.floor = event[Field::floor];
+  run_.own = run_.own || event.has(Field::own);
   if (event.has(Field::fp16)) run_.dynamic = event[Field::fp16] == 1;
   if (event.is_skip()) {
     take_skip(event);
@@ -78,13 +80,14 @@ bool Follower::grew_back(const Event& skip, const Position& at) const {
   // The line gives only the new scale, and it is the old one. That is a floor, or a sawtooth.
   const Position& last = run_.final_burst.skips.last;
   const bool held = skip.has(Field::id) && skip.has(Field::rank);
-  return !held && *run_.scale > 0 &&
-         (at.step && last.step ? *at.step >= *last.step + shortest_window : quiet_ > 1);
+  if (held || *run_.scale == 0) return false;
+  if (at.step && last.step) return *at.step >= *last.step + shortest_window;
+  return quiet_ > (*run_.scale > run_.floor.value_or(1) ? 0 : 1);
 }
 
 void Follower::take_skip(const Event& skip) {
   numbered_skips_ = numbered_skips_ || skip.meaning == Meaning::numbered_skip;
-  if (skip.has(Field::from)) run_.vocabulary = Vocabulary::deepspeed;
+  if (skip.has(Field::scale) && !run_.dynamic) run_.dynamic = true;
   if (numbered_skips_ && skip.meaning == Meaning::skip_detail) {
     // The skip is counted already, and this line adds its scales.
     if (run_.final_burst.skips.count == 1) run_.final_burst.scale_before = skip.get(Field::from);
@@ -103,7 +106,6 @@ void Follower::take_skip(const Event& skip) {
   }
   run_.tally.count_line();
   if (skip.has(Field::from)) set_scale(skip[Field::from], at);
-  if (skip.has(Field::scale) && !run_.dynamic) run_.dynamic = true;
   add_skips(at, 1, skip.meaning == Meaning::numbered_skip ? run_.scale : skip.get(Field::scale));
 }
 
@@ -128,7 +130,7 @@ void Follower::add_skips(const Position& at, std::uint64_t count,
     incurable = incurable || *scale_after < lowest_useful_scale ||
                 (unchanged_ > 0 && *scale_after <= run_.floor.value_or(1));
   } else {
-    incurable = incurable || !run_.dynamic || burst.skips.count > longest_descent;
+    incurable = incurable || (!run_.dynamic && run_.trained) || burst.skips.count > longest_descent;
   }
   if (incurable) burst.incurable.add(at, count);
   if (incurable || run_.final_bad_losses.count > 0) {
@@ -146,10 +148,31 @@ void Follower::set_scale(double scale, const Position& at) {
   run_.scales.add(at, scale);
 }
 
+// A summary, or somebody's prose, among the losses that the training loop prints.
+bool Follower::is_stray_loss(const Event& record) {
+  if (!record.has(Field::loss) || !std::isfinite(record[Field::loss])) return false;
+  shape_run_ = record.shape == last_shape_ ? shape_run_ + 1 : 1;
+  last_shape_ = record.shape;
+  if (shape_run_ == 3) usual_shape_ = record.shape;
+  return usual_shape_ != 0 && record.shape != usual_shape_ && !record.has(Field::step);
+}
+
+// The counter is back at its start, and so is the loss.
+bool Follower::is_rerun(const Event& record, const Position& before) const {
+  if (!record.has(Field::tick) || !record.has(Field::loss) ||
+      !(clock_.at(record).step < before.step))
+    return false;
+  return std::abs(record[Field::loss] - run_.first_loss) <
+         std::abs(run_.last_loss - run_.first_loss) / 4;
+}
+
 void Follower::take_record(const Event& record) {
+  if (is_stray_loss(record)) return;
+  const Position before = clock_.at(record);
   clock_.read(record);
   if (!record.is_progress()) return;
   const Position at = clock_.at(record);
+  if (is_rerun(record, before)) restart(at);
   const std::optional<Window> window =
       record.has(Field::step) ? run_.tally.close_window(record) : std::nullopt;
   const bool copy =
@@ -185,7 +208,10 @@ bool Follower::is_another_copy(const Event& record) {
   const std::optional<double> step = record.has(Field::step)   ? record.get(Field::step)
                                      : record.has(Field::tick) ? record.get(Field::tick)
                                                                : record.get(Field::bar);
-  if (step || record.source == 0) return std::exchange(round_, step) == step && step;
+  if (step || record.source == 0) {
+    const std::pair now(record.get(Field::epoch), step);
+    return std::exchange(round_, now) == now && step;
+  }
   const bool first = round_sources_.empty();
   if (round_sources_.size() < (1U << 16) && round_sources_.insert(record.source).second)
     return !first;
@@ -199,16 +225,19 @@ void Follower::take_window(const Event& record, const Window& window, const Posi
   // fairseq's count leaves skipped steps out, so any advance was applied.
   const bool counts_skips = record.has(Field::total) || record.has(Field::recent);
   const bool some_applied = counts_skips ? window.steps > window.skipped : window.steps > 0;
-  if (record.has(Field::total)) run_.vocabulary = Vocabulary::deepspeed;
   if (record.has(Field::scale) && window.unprinted > 0 && !run_.dynamic) run_.dynamic = true;
   const auto add_unprinted = [&] {
     if (window.unprinted > 0) add_skips(at, window.unprinted, record.get(Field::scale));
   };
-  // The order within a window is unknown. Skips that follow skips likely came first.
-  const bool skips_first = run_.final_burst.skips.count > 0 || !run_.trained;
-  if (skips_first || !some_applied) add_unprinted();
-  if (!some_applied) return;
-  if (!skips_first) add_unprinted();
+  // Megatron leaves out the norm when the latest step was skipped.
+  ends_skipped_ = !some_applied || (window.skipped > 0 && record.has(Field::nans) &&
+                                    !record.has(Field::norm) && !run_.norms.buckets().empty());
+  if (ends_skipped_) {
+    if (some_applied) note_applied();
+    add_unprinted();
+    return;
+  }
+  add_unprinted();
   note_applied();
 }
 
@@ -217,6 +246,7 @@ void Follower::take_norm(const Event& record, const Position& at) {
   const double norm = record[Field::norm];
   if (std::isfinite(norm)) {
     if (bad_norms_ > 0) note_applied();
+    run_.trained = run_.trained || run_.final_burst.skips.count == 0;
     bad_norms_ = 0;
     run_.norms.add(at, norm);
     if (trends_.log_norm.score == 0) norm_rise_start_ = at;
@@ -234,7 +264,7 @@ void Follower::take_loss(const Event& record, const Position& at) {
   const bool all_skipped =
       record.has(Field::recent) && run_.last_window.skipped >= run_.last_window.steps;
   const auto nans = static_cast<std::uint64_t>(record.get(Field::nans).value_or(0));
-  if (nans > 0 && all_skipped) {
+  if (nans >= patience || (nans > 0 && ends_skipped_)) {
     add_bad_losses(at, nans);
     return;
   }
@@ -245,7 +275,10 @@ void Follower::take_loss(const Event& record, const Position& at) {
 
   // DeepSpeed repeats its last good norm on a skip, so only a fresh one vouches for a loss of 0.
   const bool vouched = record.has(Field::norm) && bad_norms_ == 0 && quiet_ > 1;
-  const bool hidden_nan = loss == 0 && record.meaning == Meaning::filtered_loss && !vouched &&
+  // The Trainer rounds to four places, so a loss that was almost 0 may really have got there.
+  const bool sudden = run_.finite_losses.count == 0 || std::abs(run_.last_loss) > 1e-3;
+  const bool hidden_nan = loss == 0 && sudden && record.meaning == Meaning::filtered_loss &&
+                          !vouched &&
                           (record.has(Field::norm) ? run_.final_burst.skips.count > 0 : true);
   run_.zero_meant_nan = run_.zero_meant_nan || hidden_nan;
   if (hidden_nan || !std::isfinite(loss)) {
@@ -329,15 +362,29 @@ void Follower::restart(const Position& at) {
   } else if (run_.restarts.count == 0 || run_.finite_losses.last.line > run_.restarts.last.line) {
     run_.restarts.add(at);
   }
+  const bool rising = !run_.rises.empty() && !run_.rises.back().end;
+  if (run_.abort || rising || run_.final_bad_losses.count + run_.final_burst.incurable.count > 0) {
+    run_.losses_at_last_trouble = run_.finite_losses.count;
+  }
   if (run_.abort) run_.earlier_abort = std::exchange(run_.abort, std::nullopt);
-  if (!run_.rises.empty() && !run_.rises.back().end) run_.rises.back().end = at;
+  if (rising) run_.rises.back().end = at;
   run_.final_bad_losses = {};
   end_burst();
   copies_.restart();
   trends_ = {};
+  usual_shape_ = shape_run_ = 0;
   bad_norms_ = 0;
 }
 
-Run Follower::finish() && { return std::move(run_); }
+Run Follower::finish() && {
+  // No more samples will come, so a few will do if they are far worse than the run has ever been.
+  Trend& loss = trends_.loss;
+  run_.rising = std::max(loss.score, trends_.log_norm.score) >= 3;
+  if (loss.score >= 3 && loss.now - loss.highest > std::abs(loss.highest)) {
+    loss.alarmed = true;
+    take_trends(run_.finite_losses.last);
+  }
+  return std::move(run_);
+}
 
 }  // namespace scalekeeper::analysis

@@ -29,6 +29,8 @@ class Follower {
   void take_norm(const Event& record, const Position& at);
   void take_trends(const Position& at);
 
+  [[nodiscard]] bool is_stray_loss(const Event& record);
+  [[nodiscard]] bool is_rerun(const Event& record, const Position& before) const;
   [[nodiscard]] bool is_another_copy(const Event& record);
   [[nodiscard]] bool grew_back(const Event& skip, const Position& at) const;
   void set_scale(double scale, const Position& at);
@@ -57,7 +59,12 @@ class Follower {
   std::uint64_t unjudged_ = 0;     // Skips since the last loss, which that may yet explain.
   std::uint64_t since_abort_ = 0;  // Records.
   std::uint64_t bad_norms_ = 0;    // Records in a row.
-  std::optional<double> round_;    // The step of the latest loss, and who has printed one for it.
+  bool ends_skipped_ = false;      // The last step of the latest window was skipped.
+  std::uint64_t usual_shape_ = 0;
+  std::uint64_t last_shape_ = 0;
+  std::uint64_t shape_run_ = 0;  // Losses in a row of that shape.
+  // The epoch and step of the latest loss, and who has printed one for it.
+  std::pair<std::optional<double>, std::optional<double>> round_;
   std::unordered_set<std::uint64_t> round_sources_;
   Span bad_losses_before_round_;
 };

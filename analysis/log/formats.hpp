@@ -76,7 +76,7 @@ inline constexpr auto formats = std::to_array<Format>({
   {"running training", Meaning::start},
 
   // scalekeeper's record, and its messages.
-  {"scalekeeper={_},step={step},skipped={recent}"},
+  {"scalekeeper={own},step={step},skipped={recent}"},
   {"step {id}: skipped:", Meaning::numbered_skip},
   {"step {id}, optimizer {_}: skipped:", Meaning::numbered_skip},
   {"scale lowered from {from} to {scale}", Meaning::scale_set},
@@ -105,6 +105,7 @@ inline constexpr auto formats = std::to_array<Format>({
   {"iter={tick}"},
   {"iteration={tick}"},
   {"train [{epoch}][{tick}/{length}]"},
+  {"epoch={epoch}"},
   {"rank={rank}"},
   {"it/s", Meaning::bar},
   {"s/it", Meaning::bar},

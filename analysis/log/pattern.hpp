@@ -1,11 +1,10 @@
-// Finds the formats of formats.hpp in a line. Regular expressions with captures manage about a
-// tenth of the speed that a gigabyte of log calls for.
+// Finds the formats of formats.hpp in a line. Each is compiled to code of its own, as a gigabyte
+// of log leaves a few nanoseconds for each match.
 #pragma once
 
 #include <array>
 #include <cstdint>
 #include <cstring>
-#include <string>
 #include <string_view>
 #include <vector>
 
@@ -27,21 +26,12 @@ class Matcher {
   Match find(std::string_view line, std::size_t from, Event& captures) const;
 
  private:
-  struct Token {
-    char kind;  // ' ', '=', ',', '{' for a field, or 'a' for text.
-    Field field;
-    std::string text;
-  };
-
   struct Pattern {
     const Format* format;
     std::uint32_t head;  // The first four characters.
-    std::vector<Token> tokens;
+    // Given the text after them, returns the end of the match, or null.
+    const char* (*match)(const char* at, const char* end, Event& captures);
   };
-
-  // The end of the match, or null.
-  static const char* match(const Pattern& pattern, const char* at, const char* end,
-                           Event& captures);
 
   // Most positions are dismissed by one look-up of their next four characters.
   std::array<std::uint8_t, 1 << 14> bucket_of_{};

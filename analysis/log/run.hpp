@@ -50,7 +50,7 @@ struct Run {
   std::optional<double> scale;
   std::optional<bool> dynamic;
   std::optional<double> floor;
-  Vocabulary vocabulary = Vocabulary::native;
+  bool own = false;      // The scaler is ours.
   bool trained = false;  // Some step was surely applied.
 
   Span finite_losses;
@@ -64,6 +64,7 @@ struct Run {
   Span final_bad_losses;
   Burst final_burst;
   std::optional<Abort> abort;
+  bool rising = false;  // The last few samples are far above their level.
   Window last_window;
   std::optional<Position> would_stop;  // Where the live machine, fed the same skips, failed.
 
@@ -73,6 +74,7 @@ struct Run {
   std::optional<Abort> earlier_abort;
   std::vector<Rise> rises;  // The first few, and the last.
   Span restarts;
+  std::optional<std::uint64_t> losses_at_last_trouble;  // Where a run that ended badly ended.
 
   Samples scales;
   Samples losses;

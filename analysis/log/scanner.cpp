@@ -3,29 +3,13 @@
 #include <algorithm>
 #include <bit>
 #include <charconv>
-#include <utility>
+#include <cmath>
+
+#include "analysis/log/number.hpp"
+#include "analysis/log/pattern.hpp"
 
 namespace scalekeeper::analysis {
 namespace {
-
-constexpr std::size_t config_limit = std::size_t{1} << 16;
-
-bool is_digit(char c) { return c >= '0' && c <= '9'; }
-
-// A launcher's label, such as "3:", "[rank3]:", "node07:" or "[1,3]<stdout>:", with its colon.
-std::string_view label_of(std::string_view line) {
-  const std::size_t start = std::min(line.find_first_not_of(' '), line.size());
-  bool digit = false;
-  for (std::size_t i = start; i < std::min(line.size(), start + 40) && line[i] != ' '; ++i) {
-    if (line[i] == ':') {
-      const bool in_a_time =
-          i + 1 < line.size() && is_digit(line[i + 1]) && i > 0 && is_digit(line[i - 1]);
-      return digit && !in_a_time && line[start] != '"' ? line.substr(0, i + 1) : "";
-    }
-    digit = digit || is_digit(line[i]);
-  }
-  return "";
-}
 
 // The last HH:MM:SS in the text, with its fraction, as seconds. -1 if there is none.
 double time_in(std::string_view text) {
@@ -68,7 +52,7 @@ class LineEvents {
       if (const auto position = bar_position(line_.substr(0, match.begin)))
         record_.set(Field::bar, *position);
     } else if (meaning <= Meaning::filtered_loss) {
-      add_figures(*match.format, found);
+      add_figures(match, found);
     } else {
       if (record_.has(Field::rank) && !found.has(Field::rank))
         found.set(Field::rank, record_[Field::rank]);
@@ -83,23 +67,38 @@ class LineEvents {
 
   void flush() {
     if (evaluating_) record_.present &= ~Event::mask(Field::bar);
-    if ((record_.present & ~Event::mask(Field::rank)) != 0) emit(record_);
+    if ((record_.present & ~(Event::mask(Field::rank) | Event::mask(Field::epoch))) != 0)
+      emit(record_);
     record_.present = 0;
     record_.meaning = Meaning::figures;
     leader_ = nullptr;
   }
 
  private:
-  void add_figures(const Format& format, const Event& found) {
+  void add_figures(const Matcher::Match& match, const Event& found) {
+    const Format& format = *match.format;
     if (evaluating_) return;
     if (&format == leader_ && found.has(Field::step)) flush();
     if (leader_ == nullptr && found.has(Field::step)) leader_ = &format;
-    // The first of each stands: later ones are running means, or parts of the loss.
-    if (found.has(Field::loss) && !record_.has(Field::loss)) record_.meaning = format.meaning;
+    // The first of each stands, as later ones are running means or parts. A bad loss always does.
+    if (found.has(Field::loss) &&
+        (!record_.has(Field::loss) || !std::isfinite(found[Field::loss]))) {
+      record_.meaning = format.meaning;
+      record_.shape = shape_of(match);
+      record_.set(Field::loss, found[Field::loss]);
+    }
     for (std::uint32_t fresh = found.present & ~record_.present; fresh != 0; fresh &= fresh - 1) {
       const auto field = static_cast<Field>(std::countr_zero(fresh));
       record_.set(field, found[field]);
     }
+  }
+
+  // The format, and the word before it: "best loss" is another figure than "lm loss".
+  [[nodiscard]] std::uint64_t shape_of(const Matcher::Match& match) const {
+    std::uint64_t shape = match.format - formats.data() + 1;
+    for (std::size_t i = match.begin; i > 1 && is_letter(line_[i - 2]); --i)
+      shape = (shape * 31) + line_[i - 2];
+    return shape;
   }
 
   void emit(Event& event) {
@@ -121,53 +120,48 @@ class LineEvents {
 
 }  // namespace
 
-std::string_view Scanner::without_escapes(std::string_view line) {
-  if (line.find('\x1b') == std::string_view::npos) return line;
-  plain_.clear();
+std::string_view label_of(std::string_view line) {
+  const std::size_t start = std::min(line.find_first_not_of(' '), line.size());
+  bool digit = false;
+  for (std::size_t i = start; i < std::min(line.size(), start + 40) && line[i] != ' '; ++i) {
+    if (line[i] == ':') {
+      const bool in_a_time =
+          i + 1 < line.size() && is_digit(line[i + 1]) && i > 0 && is_digit(line[i - 1]);
+      return digit && !in_a_time && line[start] != '"' ? line.substr(0, i + 1) : "";
+    }
+    digit = digit || is_digit(line[i]);
+  }
+  return "";
+}
+
+std::string_view plain(std::string_view line, std::string& storage) {
+  constexpr char hard_space = '\xa0';  // Alone in Latin-1, and after 0xc2 in UTF-8.
+  if (line.find('\x1b') == std::string_view::npos &&
+      line.find(hard_space) == std::string_view::npos)
+    return line;
+  storage.clear();
   for (std::size_t i = 0; i < line.size(); ++i) {
     if (line[i] != '\x1b') {
-      plain_ += line[i];
+      storage += line[i] == hard_space ? ' ' : line[i];
+      if (line.substr(i).starts_with("\xc2\xa0")) storage.pop_back();
     } else if (i + 1 < line.size() && line[i + 1] == '[') {
       for (i += 2; i < line.size() && line[i] >= ' ' && line[i] <= '?';) ++i;
     }
   }
-  return plain_;
+  return storage;
 }
 
-void Scanner::scan(std::string_view line, std::uint64_t number, std::vector<Event>& events) {
-  line = without_escapes(line);
-  if (config_depth_ > 0) gather_config(line.substr(label_of(line).size()));
+void scan(std::string_view line, std::uint64_t number, std::vector<Event>& events) {
+  static const Matcher matcher;
   Event found;
-  Matcher::Match match = matcher_.find(line, 0, found);
+  Matcher::Match match = matcher.find(line, 0, found);
   if (match.format == nullptr) return;
   LineEvents of_line(line, number, events);
-  for (; match.format != nullptr; match = matcher_.find(line, match.end, found)) {
-    if (match.format->meaning == Meaning::config) {
-      config_.clear();
-      config_depth_ = 0;
-      gather_config(line.substr(match.end - 1));
-      break;
-    }
+  for (; match.format != nullptr; match = matcher.find(line, match.end, found)) {
     of_line.add(match, found);
+    if (match.format->meaning == Meaning::config) return;
   }
   of_line.flush();
-}
-
-void Scanner::gather_config(std::string_view text) {
-  for (const char c : text) {
-    config_ += c;
-    config_depth_ += c == '{' ? 1 : c == '}' ? -1 : 0;
-    if (config_depth_ == 0) return;
-  }
-  config_ += '\n';
-  if (config_.size() <= config_limit) return;
-  config_.clear();
-  config_depth_ = 0;
-}
-
-std::optional<std::string> Scanner::take_config() {
-  if (config_depth_ > 0 || config_.empty()) return std::nullopt;
-  return std::exchange(config_, {});
 }
 
 }  // namespace scalekeeper::analysis

@@ -1,32 +1,22 @@
-// Turns the lines of a log into events.
+// Turns the lines of a log into events. Each line stands alone, so any thread can take any.
 #pragma once
 
 #include <cstdint>
-#include <optional>
 #include <string>
 #include <string_view>
 #include <vector>
 
-#include "analysis/log/pattern.hpp"
+#include "analysis/log/event.hpp"
 
 namespace scalekeeper::analysis {
 
-class Scanner {
- public:
-  // Appends the line's events. Several messages may be glued together in it.
-  void scan(std::string_view line, std::uint64_t number, std::vector<Event>& events);
+// The line without colour codes, and with ordinary spaces. It may be kept in `storage`.
+std::string_view plain(std::string_view line, std::string& storage);
 
-  // The text of a DeepSpeed config that the latest line completed.
-  std::optional<std::string> take_config();
+// A launcher's label, such as "3:", "[rank3]:", "node07:" or "[1,3]<stdout>:", with its colon.
+std::string_view label_of(std::string_view line);
 
- private:
-  std::string_view without_escapes(std::string_view line);
-  void gather_config(std::string_view text);
-
-  Matcher matcher_;
-  std::string plain_;
-  std::string config_;
-  int config_depth_ = 0;
-};
+// Appends the events of a plain line. Several messages may be glued together in it.
+void scan(std::string_view line, std::uint64_t number, std::vector<Event>& events);
 
 }  // namespace scalekeeper::analysis

@@ -190,7 +190,8 @@ std::string advice(Cause cause, Vocabulary vocabulary) {
              "with a lower learning rate.";
     case Cause::stuck_at_floor:
       return fmt::format(
-          "Lower {}, average the loss instead of summing it, or look for a backward pass that "
+          "Lower or unset {}, average the loss instead of summing it, or look for a backward pass "
+          "that "
           "fails at any scale, such as that of sqrt(0).",
           floor_key(vocabulary));
     case Cause::nonfinite_gradients:

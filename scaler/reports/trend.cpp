@@ -22,7 +22,7 @@ void Trend::observe(std::uint64_t step, double value, const Rule& rule, const Pa
   const double allowance =
       std::max({rule.share_of_level * std::abs(usual), rule.share_of_progress * (highest - usual),
                 rule.fixed, noise_multiple * spread});
-  if (!learning && value - usual > allowance) {
+  if (samples >= pace.judge_from && value - usual > allowance) {
     if (score == 0) since_step = step;
     now = score == 0 ? value : now + ((value - now) / 4);
     score = std::min(score + 1, pace.sustain);

@@ -12,6 +12,7 @@ namespace scalekeeper {
 struct Pace {
   std::int32_t learn = 32;
   std::int32_t sustain = 16;
+  std::int32_t judge_from = learn;  // A rise among earlier samples is learned as usual.
 };
 
 struct Trend {

@@ -74,6 +74,7 @@ TEST(Explain, GivesEachLogItsAnswerHoweverItWasSaved) {
           boost::replace_all_copy(log, "\r", "\n"),
           boost::replace_all_copy(log, "\n", "\x1b[0m\n\x1b[1;32m"),
           boost::replace_all_copy(log, "\n", " \xff\n\n"), on_each_line(log, {"> "}),
+          boost::replace_all_copy(log, " ", "\xc2\xa0"),
           "Why does my loss scale fall? Here is the log:\n```\n" + log + "```\nThanks!"}) {
       EXPECT_EQ(gist(text), cells[1] + " " + cells[2] + " " + cells[3])
           << cells[0] << ": " << text.substr(0, 60);
@@ -229,6 +230,8 @@ TEST(Explain, MegatronsCountersCoverOneInterval) {
   EXPECT_EQ(gist(start + lines(line("loss scale: 1.0", 10, 10), 10, 10)), "nonfinite_loss 10 1");
   EXPECT_EQ(gist(start + lines(line("lm loss: 0.0E+00 | loss scale: 1.0", 10, 0), 10, 12)),
             "stuck_at_floor 30 1");
+  EXPECT_EQ(gist(start + lines(line("lm loss: 2.1 | loss scale: 1.0", 9, 9), 10, 10)),
+            "nonfinite_loss 9 1");
   EXPECT_EQ(gist(start + lines(line("lm loss: 2.1 | loss scale: 8.0", 1, 1), 10, 11)),
             "healthy 2 8");
   EXPECT_EQ(gist(on_each_line(start + lines(line("lm loss: 2.1 | loss scale: 8.0", 1, 0), 10, 11),
@@ -275,6 +278,51 @@ TEST(Explain, DivergenceBeforeTheFloorIsAFinding) {
   const std::string log = training + lines("step {n} loss 9.{n}", 31, 50) + lines(floor_skip, 1, 9);
   EXPECT_EQ(gist(log), "stuck_at_floor 9 1");
   EXPECT_THAT(findings(log), HasSubstr("diverging: From step 31 (line 31) the loss rose"));
+}
+
+TEST(Explain, SummariesAndProseDoNotHideHowTheRunEnded) {
+  const std::string broken = training + lines("step {n} loss nan", 31, 40);
+  for (const char* after :
+       {"Best loss: 2.03", "  train_loss = 2.31", "In fp32 it reaches loss 1.9"}) {
+    EXPECT_EQ(gist(broken + after), "nonfinite_loss 0 NA") << after;
+  }
+  EXPECT_EQ(gist(broken + "***** Running training *****"), "inconclusive 0 NA");
+  EXPECT_EQ(gist(training + lines("step {n} aux loss 0.1 | loss nan", 31, 32)),
+            "nonfinite_loss 0 NA");
+}
+
+TEST(Explain, ARiseCountsAtEitherEndOfTheLogButARerunIsNone) {
+  EXPECT_EQ(gist(lines("step {n} loss {loss}", 1, 99) + lines("step 10{n} loss 1e{n}", 1, 4)),
+            "diverging 0 NA");
+  EXPECT_EQ(gist(lines("step {n} loss {loss}", 10, 15) + lines("step {n} loss 8.{n}", 16, 50)),
+            "diverging 0 NA");
+  const std::string falling =
+      lines("step {n} loss 9.{n}", 1, 20) + lines("step {n} loss {loss}", 21, 200);
+  EXPECT_EQ(gist(falling + lines("step {n} loss 9.{n}", 1, 20)), "healthy 0 NA");
+}
+
+TEST(Explain, OneLineForEachEpochIsEnough) {
+  EXPECT_EQ(gist(lines("Epoch {n}: 100%|##| 391/391 [00:09<00:00, 41it/s, loss={loss}]", 1, 9)),
+            "healthy 0 NA");
+  EXPECT_EQ(gist(lines(lines(apex_skip, 1, 1) + "Epoch {n} train loss {loss}", 1, 12)),
+            "healthy 12 32768");
+}
+
+TEST(Explain, ALossThatRoundsToZeroIsNoNan) {
+  EXPECT_EQ(gist(lines("{{'loss': {to}e-5}}", 1, 12) + lines("{{'loss': 0.0}}", 1, 12)),
+            "healthy 0 NA");
+}
+
+TEST(Explain, TheTailOfAFusedDeepSpeedLogShowsADynamicScale) {
+  EXPECT_EQ(gist(lines("Grad overflow on iteration {n}\nReducing dynamic loss scale from 1 to 1",
+                       50, 60)),
+            "stuck_at_floor 11 1");
+}
+
+TEST(Explain, TimesTellRanksFromSteps) {
+  const std::string ranks = lines("[10:00:00,{n}00] " + lines(zero_skip, 1, 1), 1, 8);
+  EXPECT_EQ(gist(ranks + training), "healthy 1 32768");
+  EXPECT_EQ(gist(lines("[10:00:00,{n}00] " + floor_skip, 1, 9)), "stuck_at_floor 9 1");
 }
 
 TEST(Explain, APrintedDeepSpeedConfigIsChecked) {

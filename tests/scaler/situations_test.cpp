@@ -128,7 +128,7 @@ TEST(OverflowAtScaleOne, WithAFloorOfOneEveryRankStopsAndNamesThatSetting) {
   for (Trainer& rank : run.ranks()) {
     EXPECT_THAT(rank.said(Severity::error),
                 ElementsAre(AllOf(HasSubstr("step 10: training failed (stuck_at_floor)"),
-                                  HasSubstr("Lower min_loss_scale"))));
+                                  HasSubstr("unset min_loss_scale"))));
   }
 }
 
