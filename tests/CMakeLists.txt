@@ -16,9 +16,11 @@ function(register target label filter)
     PROPERTIES LABELS ${label})
 endfunction()
 
+# The time goes into compiling tests, not into running them.
 function(add_tests target)
   scalekeeper_executable(${target} ${ARGN})
   target_link_libraries(${target} PRIVATE test_support)
+  target_compile_options(${target} PRIVATE -O0)
 endfunction()
 
 # These run on whichever back ends an executable has.

@@ -56,6 +56,8 @@ void Follower::take(const Event& event) {
   if (event.has(Field::floor) && event[Field::floor] > 0) run_.floor = event[Field::floor];
   run_.own = run_.own || event.has(Field::own);
   if (event.has(Field::fp16)) run_.dynamic = event[Field::fp16] == 1;
+  if (event.is_progress() || event.meaning == Meaning::abort || event.meaning == Meaning::start)
+    settle_skip(std::nullopt, run_.scale);
   if (event.is_skip()) {
     take_skip(event);
   } else if (event.meaning <= Meaning::filtered_loss) {
@@ -66,8 +68,14 @@ void Follower::take(const Event& event) {
   } else if (event.meaning == Meaning::start) {
     restart(clock_.at(event));
   } else {
+    const bool grew = event.has(Field::from) && event[Field::scale] > event[Field::from];
+    if (grew || event.meaning != Meaning::scale_set) {
+      settle_skip(std::nullopt, run_.scale);
+    } else {
+      settle_skip(event.get(Field::from), event.get(Field::scale));
+    }
     if (event.meaning != Meaning::scale_set) run_.dynamic = event.meaning == Meaning::dynamic_scale;
-    if (event.has(Field::from) && event[Field::scale] > event[Field::from]) note_applied();
+    if (grew) note_applied();
     if (event.has(Field::scale)) set_scale(event[Field::scale], clock_.at(event));
   }
 }
@@ -90,11 +98,12 @@ void Follower::take_skip(const Event& skip) {
   if (skip.has(Field::scale) && !run_.dynamic) run_.dynamic = true;
   if (numbered_skips_ && skip.meaning == Meaning::skip_detail) {
     // The skip is counted already, and this line adds its scales.
-    if (run_.final_burst.skips.count == 1) run_.final_burst.scale_before = skip.get(Field::from);
+    settle_skip(skip.get(Field::from), skip[Field::scale]);
     set_scale(skip[Field::scale], clock_.at(skip));
     return;
   }
   if (!copies_.is_new(skip)) return;
+  settle_skip(std::nullopt, run_.scale);
 
   Position at = clock_.next_skip(skip);
   if (skip.meaning == Meaning::numbered_skip) {
@@ -105,8 +114,16 @@ void Follower::take_skip(const Event& skip) {
     note_applied();
   }
   run_.tally.count_line();
-  if (skip.has(Field::from)) set_scale(skip[Field::from], at);
-  add_skips(at, 1, skip.meaning == Meaning::numbered_skip ? run_.scale : skip.get(Field::scale));
+  open_skip_ = at;
+  if (skip.meaning != Meaning::numbered_skip)
+    settle_skip(skip.get(Field::from), skip.get(Field::scale));
+}
+
+void Follower::settle_skip(std::optional<double> from, std::optional<double> to) {
+  const std::optional<Position> at = std::exchange(open_skip_, std::nullopt);
+  if (!at) return;
+  if (from) set_scale(*from, *at);
+  add_skips(*at, 1, to);
 }
 
 void Follower::add_skips(const Position& at, std::uint64_t count,
@@ -377,6 +394,7 @@ void Follower::restart(const Position& at) {
 }
 
 Run Follower::finish() && {
+  settle_skip(std::nullopt, run_.scale);
   // No more samples will come, so a few will do if they are far worse than the run has ever been.
   Trend& loss = trends_.loss;
   run_.rising = std::max(loss.score, trends_.log_norm.score) >= 3;

@@ -23,6 +23,7 @@ class Follower {
   void calibrate(std::span<const Event> events);
   void take(const Event& event);
   void take_skip(const Event& skip);
+  void settle_skip(std::optional<double> from, std::optional<double> to);
   void take_record(const Event& record);
   void take_window(const Event& record, const Window& window, const Position& at);
   void take_loss(const Event& record, const Position& at);
@@ -53,13 +54,14 @@ class Follower {
   Position norm_rise_start_;
 
   bool numbered_skips_ = false;
-  std::uint64_t unchanged_ = 0;    // Skips in a row that left the scale as it was.
-  std::uint64_t quiet_ = 0;        // Records since the last skip.
-  std::uint64_t usual_quiet_ = 0;  // The most between two skips of this burst.
-  std::uint64_t unjudged_ = 0;     // Skips since the last loss, which that may yet explain.
-  std::uint64_t since_abort_ = 0;  // Records.
-  std::uint64_t bad_norms_ = 0;    // Records in a row.
-  bool ends_skipped_ = false;      // The last step of the latest window was skipped.
+  std::optional<Position> open_skip_;  // A numbered one, whose scales may follow.
+  std::uint64_t unchanged_ = 0;        // Skips in a row that left the scale as it was.
+  std::uint64_t quiet_ = 0;            // Records since the last skip.
+  std::uint64_t usual_quiet_ = 0;      // The most between two skips of this burst.
+  std::uint64_t unjudged_ = 0;         // Skips since the last loss, which that may yet explain.
+  std::uint64_t since_abort_ = 0;      // Records.
+  std::uint64_t bad_norms_ = 0;        // Records in a row.
+  bool ends_skipped_ = false;          // The last step of the latest window was skipped.
   std::uint64_t usual_shape_ = 0;
   std::uint64_t last_shape_ = 0;
   std::uint64_t shape_run_ = 0;  // Losses in a row of that shape.

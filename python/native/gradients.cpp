@@ -112,6 +112,16 @@ std::vector<int> Gradients::devices() const {
   return all;
 }
 
+nb::bytes Gradients::present() const {
+  std::vector<std::uint8_t> flags(count_);
+  for (const auto& [device, table] : tables_) {
+    for (std::size_t t = 0; table.in_use && t < count_; ++t) {
+      if (table.tensors[t].count > 0) flags[t] = 1;
+    }
+  }
+  return nb::bytes(flags.data(), flags.size());
+}
+
 Census Gradients::run(int device, Pass pass, float multiplier,
                       [[maybe_unused]] std::uintptr_t stream) {
   const nb::gil_scoped_release unlocked;
@@ -163,6 +173,7 @@ void bind_gradients(nb::module_& module) {
       .def("clear", &Gradients::clear)
       .def("put", &Gradients::put)
       .def("collect", &Gradients::collect)
+      .def("present", &Gradients::present)
       .def_prop_ro("devices", &Gradients::devices)
       .def_prop_ro("has_fp16", &Gradients::has_fp16)
 #ifdef SCALEKEEPER_WITH_CUDA

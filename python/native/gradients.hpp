@@ -40,6 +40,8 @@ class Gradients {
   nb::list collect(nb::handle groups);
 
   [[nodiscard]] std::vector<int> devices() const;
+  // A byte for each position: 1 where there is a gradient.
+  [[nodiscard]] nb::bytes present() const;
   [[nodiscard]] bool has_fp16() const { return has_fp16_; }
 
   // On a GPU, it waits for a census but not for a multiplication.

@@ -58,7 +58,9 @@ void bind_evidence(nb::module_& module) {
                      return first.known() ? std::optional(first.tensor) : std::nullopt;
                    })
       .def_prop_ro("max_abs", [](const Evidence& self) { return self.findings.census.max_abs; })
-      .def_prop_ro("norm", [](const Evidence& self) { return self.findings.census.norm(); })
+      .def_prop_rw(
+          "norm", [](const Evidence& self) { return self.findings.census.norm(); },
+          [](Evidence& self, double norm) { self.findings.census.sum_squares = norm * norm; })
       .def_prop_ro("loss",
                    [](const Evidence& self) -> std::optional<double> {
                      const Loss& loss = self.findings.loss;

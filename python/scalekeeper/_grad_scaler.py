@@ -9,14 +9,18 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
+from torch.amp.grad_scaler import OptState
 from torch.distributed.algorithms import Joinable, JoinHook
 
 from . import _native
-from ._masters import masters_of
+from ._join import CatchUp
+from ._masters import gradients_lent, masters_of, parameters_of
+from ._private import PrivateNames
 from ._ranks import Ranks
-from ._resident import Resident
+from ._scale import capturing
 from ._session import Session, StepResult, TrainingFailed
-from ._stepper import Shared, Stage, Stepper
+from ._shared import Shared
+from ._stepper import Stepper
 
 GROWTH_DEFAULTS = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000}
 COUNTS = ("patience", "growth_interval", "hysteresis")
@@ -34,7 +38,7 @@ def _configured(base: _native.Config, settings: dict[str, Any]) -> _native.Confi
     return config
 
 
-class GradScaler(torch.amp.GradScaler, Joinable):
+class GradScaler(PrivateNames, torch.amp.GradScaler, Joinable):
     """A replacement for `torch.amp.GradScaler`. docs/python.md describes it in full.
 
     Giving `growth_factor`, `backoff_factor`, `growth_interval` or `hysteresis` selects the classic
@@ -101,7 +105,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
             self._shared.names = {id(p): name for name, p in model.named_parameters()}
         self._steppers = weakref.WeakKeyDictionary[torch.optim.Optimizer, Stepper]()
         self._in_step: list[tuple[torch.optim.Optimizer, Stepper]] = []
-        self._host_scale = (0.0, torch.zeros(()))
+        weakref.finalize(self, self._shared.close)
 
     # The training step.
 
@@ -109,11 +113,11 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         if not self._enabled:
             return outputs
         if isinstance(outputs, torch.Tensor):
-            self._shared.losses.watch(outputs)
-            if self._options["guard"]:
-                return outputs
-            scale = self._get_scale_async()
-            return outputs * (scale if scale.is_cpu else scale.to(outputs.device))
+            shared = self._shared
+            if not (outputs.is_cuda and capturing()):  # A captured loss has no value yet.
+                shared.losses.watch(outputs)
+            shared.home = outputs.device
+            return outputs if self._options["guard"] else outputs * shared.scale_on(shared.home)
         if isinstance(outputs, str) or not isinstance(outputs, Iterable):
             raise ValueError("outputs must be a Tensor or an iterable of Tensors")
         scaled = map(self.scale, outputs)
@@ -121,34 +125,38 @@ class GradScaler(torch.amp.GradScaler, Joinable):
 
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
         if not self._enabled:
+            self._clip_unchecked(optimizer)
             return
         stepper = self._stepper(optimizer)
-        if stepper.stage is Stage.STEPPED:
+        if stepper.stage is OptState.STEPPED:
             raise RuntimeError("unscale_() is being called after step(); call update() first")
-        if stepper.stage is Stage.UNSCALED:
+        if stepper.stage is OptState.UNSCALED:
             raise RuntimeError(
                 "unscale_() has already been called on this optimizer since the last update()"
             )
         self._check(optimizer, stepper, must_write=True)
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
+        if "closure" in kwargs and (self._enabled or self._settings["max_norm"] is not None):
+            raise RuntimeError("Closure use is not supported while the GradScaler scales or clips")
         if not self._enabled:
+            self._clip_unchecked(optimizer)
             return optimizer.step(*args, **kwargs)
-        if "closure" in kwargs:
-            raise RuntimeError("Closure use is not supported while the GradScaler is enabled")
         stepper = self._stepper(optimizer)
-        if stepper.stage is Stage.STEPPED:
+        if stepper.stage is OptState.STEPPED:
             raise RuntimeError("step() has already been called since the last update()")
-        if stepper.stage is Stage.READY:
+        if stepper.stage is OptState.READY:
             self._check(optimizer, stepper, must_write=False)
         result = stepper.step(optimizer, args, kwargs)
-        stepper.stage = Stage.STEPPED
+        stepper.stage = OptState.STEPPED
         return result
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         if not self._enabled:
             return
         shared = self._shared
+        held = self._held_gradients()
+        before = self._scale.clone() if held else None
         steppers = self._end_step()
         if not steppers and new_scale is None and shared.on_host().scaler.state != "failed":
             raise RuntimeError("update() was called, but neither step() nor unscale_() was")
@@ -157,13 +165,32 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         elif steppers:
             scale = shared.session.scaler.scale
             shared.session.update()
-            if shared.session.scaler.scale != scale:
-                shared.ranks.confirm_scale()
+            shared.publish_scale()
+            shared.ranks.end_step(scale_changed=shared.session.scaler.scale != scale)
         if new_scale is not None:
-            shared.on_host().scaler.set_scale(float(new_scale))
-            shared.session.log()
-        elif steppers and steppers[0].gpu is not None and shared.on_device() is None:
-            self._move_to_device(steppers)
+            shared.set_scale(float(new_scale))
+        if held and ((ratio := self._scale / before).is_cuda or ratio != 1):
+            for gradient in held:
+                gradient.mul_(ratio.to(gradient.device))
+        if new_scale is None and steppers and steppers[0].gpu is not None:
+            self._move_to_device(steppers[0].gpu, steppers[0].device)
+
+    def _held_gradients(self) -> list[torch.Tensor]:
+        """Those of optimizers that sit this step out. They must follow the scale."""
+        if len(self._steppers) == len(self._in_step):
+            return []
+        taken = {id(p.grad) for each, _ in self._in_step for p in parameters_of(each)}
+        held: dict[int, torch.Tensor] = {}
+        for optimizer, stepper in self._steppers.items():
+            if stepper.stage is OptState.READY:
+                with gradients_lent(optimizer) as parameters:
+                    held |= {id(p.grad): p.grad for p in parameters if p.grad is not None}
+        return [gradient.detach() for key, gradient in held.items() if key not in taken]
+
+    def _clip_unchecked(self, optimizer: torch.optim.Optimizer) -> None:
+        if (max_norm := self._settings["max_norm"]) is not None:
+            with gradients_lent(optimizer) as parameters:
+                torch.nn.utils.clip_grad_norm_(parameters, max_norm)
 
     def _stepper(self, optimizer: torch.optim.Optimizer) -> Stepper:
         stepper = self._steppers.get(optimizer)
@@ -174,6 +201,10 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         return stepper
 
     def _check(self, optimizer: torch.optim.Optimizer, stepper: Stepper, must_write: bool) -> None:
+        if capturing():
+            raise RuntimeError(
+                "a CUDA graph can hold scale() and the backward pass, but not step() or unscale_()"
+            )
         self._shared.ranks.joining = self._join_config.enable
         try:
             stepper.check(optimizer, must_write)
@@ -182,32 +213,24 @@ class GradScaler(torch.amp.GradScaler, Joinable):
             self._end_step()
             raise
         self._in_step.append((optimizer, stepper))
-        stepper.stage = Stage.UNSCALED
+        stepper.stage = OptState.UNSCALED
 
     def _end_step(self) -> list[Stepper]:
         ended, self._in_step = self._in_step, []
         for optimizer, stepper in ended:
-            stepper.stage = Stage.READY
+            stepper.stage = OptState.READY
             if (masters := masters_of(optimizer)) is not None:
-                masters.clear_gradients()
+                masters.return_gradients()
         self._shared.losses.clear()
         self._shared.before_reduction.clear()
         return [stepper for _, stepper in ended]
 
-    def _move_to_device(self, steppers: list[Stepper]) -> None:
-        shared, first = self._shared, steppers[0]
-        everyone = self._steppers.values()
-        if first.gpu is None or shared.session.record is not None:
+    def _move_to_device(self, gpu: int, device: torch.device) -> None:
+        shared = self._shared
+        if shared.on_device() is not None or shared.session.record is not None:
             return
-        if not all(each.needs_no_host and each.gpu == first.gpu for each in everyone):
-            return
-        resident = shared.resident
-        if resident is None or (resident.index, resident.config) != (
-            first.gpu,
-            shared.session.config,
-        ):
-            resident = shared.resident = Resident(shared.session, first.gpu, first.device)
-        resident.take_over()
+        if all(each.needs_no_host and each.gpu == gpu for each in self._steppers.values()):
+            shared.move_to(gpu, device)
 
     # What happened. On a GPU, each of these waits for it.
 
@@ -228,25 +251,10 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         return self._shared.on_host().metrics()
 
     def get_scale(self) -> float:
+        self._shared.follow_edit()
         if (resident := self._shared.on_device()) is not None:
             return resident.scale.item()
         return self._shared.session.scaler.scale if self._enabled else 1.0
-
-    def _get_scale_async(self) -> torch.Tensor:
-        if (resident := self._shared.on_device()) is not None:
-            return resident.scale
-        scale = self._shared.session.scaler.scale
-        if scale != self._host_scale[0]:
-            # Usable with tensors of any device, and in a later backward pass.
-            with torch.inference_mode(False):
-                self._host_scale = scale, torch.tensor(scale, dtype=torch.float32, device="cpu")
-        return self._host_scale[1]
-
-    # Wrappers of PyTorch's scaler use these two.
-    _scale = property(_get_scale_async)
-
-    def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
-        pass
 
     # Settings and checkpoints.
 
@@ -254,6 +262,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         """As newly constructed. This is the way out of `failed`."""
         self._end_step()
         self._shared.on_host().reset()
+        self._shared.publish_scale()
 
     @property
     def patience(self) -> int:
@@ -274,6 +283,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         if self._enabled:
             session = self._shared.on_host()
             session.reconfigure(_configured(session.config, settings))
+            self._shared.publish_scale()
         self._settings |= settings
 
     def get_growth_factor(self) -> float:
@@ -293,9 +303,6 @@ class GradScaler(torch.amp.GradScaler, Joinable):
 
     def set_growth_interval(self, new_interval: int) -> None:
         self._set(growth_interval=new_interval)
-
-    def _get_growth_tracker(self) -> int:
-        return self._shared.on_host().scaler.clean_steps
 
     def _is_classic(self) -> bool:
         return any(self._settings[key] is not None for key in (*GROWTH_DEFAULTS, "hysteresis"))
@@ -337,6 +344,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
             scaler.adopt(state_dict["scale"], state_dict["_growth_tracker"])
         self._end_step()
         session.config, session.scaler = config, scaler
+        self._shared.publish_scale()
         session.log()
         self._settings |= growth
 
@@ -365,7 +373,7 @@ class GradScaler(torch.amp.GradScaler, Joinable):
         return watched
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return _CatchUp(self)
+        return CatchUp(self)
 
     @property
     def join_device(self) -> torch.device:
@@ -374,17 +382,3 @@ class GradScaler(torch.amp.GradScaler, Joinable):
     @property
     def join_process_group(self) -> Any:
         return self._process_group or dist.group.WORLD
-
-
-class _CatchUp(JoinHook):
-    """When the inputs have run out everywhere, all ranks take the state of the last to finish."""
-
-    def __init__(self, scaler: GradScaler) -> None:
-        self._scaler = scaler
-
-    def post_hook(self, is_last_joiner: bool) -> None:
-        scaler, group = self._scaler, self._scaler.join_process_group
-        states: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(states, scaler.state_dict() if is_last_joiner else None, group)
-        scaler.load_state_dict(next(state for state in states if state is not None))
-        Joinable.__init__(scaler)

@@ -8,8 +8,11 @@ import torch
 
 from . import _native
 from ._native import Evidence, Pass
+from ._shards import Shards, mesh_of
 
 CPU = -1
+# For each gradient its extremes, or nothing if it is missing or all zero.
+Fingerprints = list[list[float]]
 
 
 @contextlib.contextmanager
@@ -17,16 +20,6 @@ def stream_of(device: int) -> Iterator[int]:
     """Makes the GPU current, and gives the address of its current stream."""
     with torch.cuda.device(device):
         yield torch.cuda.current_stream().cuda_stream
-
-
-def mesh_of(tensor: torch.Tensor) -> Any:
-    """A DTensor's device mesh, or None."""
-    return getattr(tensor, "device_mesh", None)
-
-
-def _is_first_copy(gradient: Any) -> bool:
-    places = zip(gradient.placements, gradient.device_mesh.get_coordinate(), strict=True)
-    return all(coordinate == 0 for placement, coordinate in places if placement.is_replicate())
 
 
 class Gradients:
@@ -38,8 +31,8 @@ class Gradients:
         # Tensors that PyTorch multiplies, as the kernels saw a copy or another rank counts them.
         self._others: list[torch.Tensor] = []
 
-    def collect(self, groups: list[dict[str, Any]], counts_plain: bool = True) -> None:
-        """Among shards, a plain tensor is on every rank, and only one of them `counts_plain`."""
+    def collect(self, groups: list[dict[str, Any]], shards: Shards | None) -> None:
+        counts_plain = shards is None or shards.counts_plain
         self._others = []
         if counts_plain:
             rest = self.native.collect(groups)
@@ -51,10 +44,12 @@ class Gradients:
         for position, parameter in rest:
             gradient: Any = parameter.grad
             if mesh_of(gradient) is not None:
-                self._add(position, gradient._local_tensor, _is_first_copy(gradient))
+                self._add(
+                    position, gradient._local_tensor, shards is None or shards.counts(gradient)
+                )
                 continue
             if gradient.layout is torch.strided and 0 in gradient.stride():
-                gradient = parameter.grad = gradient.contiguous()  # It cannot be written as it is.
+                gradient.data = gradient.contiguous()  # It cannot be written as it is.
             self._add(position, gradient, counts_plain)
 
     def collect_tensors(self, tensors: Sequence[torch.Tensor | None]) -> None:
@@ -122,3 +117,16 @@ def name_parameters(groups: list[dict[str, Any]], known: dict[int, str]) -> list
         for g, group in enumerate(groups)
         for n, parameter in enumerate(group["params"])
     ]
+
+
+def fingerprints(parameters: list[torch.Tensor]) -> Fingerprints:
+    def of(gradient: Any) -> list[float]:
+        gradient = getattr(gradient, "_local_tensor", gradient)
+        if gradient is not None and gradient.layout is not torch.strided:
+            gradient = (gradient.coalesce() if gradient.is_sparse else gradient).values()
+        if gradient is None or gradient.numel() == 0:
+            return []
+        extremes: list[float] = torch.stack(gradient.detach().real.aminmax()).tolist()
+        return extremes if any(extremes) else []
+
+    return [of(parameter.grad) for parameter in parameters]

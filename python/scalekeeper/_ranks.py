@@ -1,80 +1,63 @@
 """Makes the ranks of a job take the same decisions."""
 
-import itertools
-import math
-import os
+import enum
+import json
 from collections.abc import Callable
-from datetime import timedelta
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
 
+from . import _meeting
+from ._gradients import Fingerprints
 from ._native import Evidence
 from ._session import Session, logger
-
-# DDP's ranks leave their backward pass together, so an answer takes moments if it comes at all.
-TIMEOUT = timedelta(seconds=30)
 
 ADVICE = (
     "Pass process_group=False to GradScaler if the ranks train separate models, or the "
     "process_group whose ranks share this one. With uneven inputs, use Join([model, scaler])."
 )
 
-_channels = itertools.count()
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
 
 
 def gather(evidence: Evidence, group: Any, device: torch.device | str) -> list[Evidence]:
     """Every rank's evidence, in one small collective."""
-    evidence.set_rank(dist.get_rank())
     mine = torch.frombuffer(bytearray(evidence.to_bytes()), dtype=torch.uint8).to(device)
     everyone = [torch.empty_like(mine) for _ in range(dist.get_world_size(group))]
     dist.all_gather(everyone, mine, group)
     return [Evidence.from_bytes(bytes(row)) for row in torch.stack(everyone).tolist()]
 
 
-class Meeting:
-    """Exchanges small messages through the job's store.
+class Likeness(enum.Enum):
+    """How an optimizer's gradients compare across the ranks."""
 
-    Unlike a collective, that can time out cleanly, and cannot be mistaken for one of DDP's.
-    """
-
-    def __init__(self, group: Any) -> None:
-        self._members = dist.get_process_group_ranks(group or dist.group.WORLD)
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        prefix = f"scalekeeper/{restart}/{next(_channels)}/{self._members[0]}"
-        self._store = dist.PrefixStore(prefix, dist.distributed_c10d._get_default_store())
-        self._round = 0
-
-    def settle(self, mine: bytes, judge: Callable[[list[bytes]], bytes]) -> bytes | None:
-        """The first rank judges all the messages for everyone. None if some rank never came."""
-        self._round += 1
-        keys = [f"{self._round}/{rank}" for rank in self._members]
-        verdict = f"{self._round}/verdict"
-        self._store.set(keys[self._members.index(dist.get_rank())], mine)  # type: ignore[arg-type]
-        try:
-            if dist.get_rank() == self._members[0]:
-                self._store.wait(keys, TIMEOUT)
-                self._store.set(verdict, judge(self._store.multi_get(keys)))  # type: ignore[arg-type]
-                for key in (*keys, f"{self._round - 1}/verdict"):
-                    self._store.delete_key(key)
-            self._store.wait([verdict], TIMEOUT)
-        except RuntimeError:  # Each kind of store has its own for a timeout.
-            return None
-        return self._store.get(verdict)
+    UNKNOWN = b"?"  # Until a step is finite, separate models may well look alike.
+    SAME = b"="
+    PARTLY = b"~"  # Such as DDP's replicas, with a parameter outside DDP.
+    SEPARATE = b"x"
 
 
-def _merge_if_alike(messages: list[bytes]) -> bytes:
-    """Empty if the ranks are not at the same step with the same gradients."""
-    places, _, parts = zip(*(message.partition(b"|") for message in messages), strict=True)
-    everyone = [Evidence.from_bytes(part) for part in parts]
-    first = everyone[0]
-    alike = len(set(places)) == 1 and all(
-        (each.max_abs, each.first_tensor) == (first.max_abs, first.first_tensor)
-        and math.isclose(each.norm, first.norm, rel_tol=1e-4)
-        for each in everyone
-    )
-    return Evidence.merge(everyone, False).to_bytes() if alike else b""
+def _compare(ranks: list[Fingerprints]) -> Likeness:
+    shared = [any(row) and all(each == row[0] for each in row) for row in zip(*ranks, strict=False)]
+    if not any(any(prints) for prints in ranks):
+        return Likeness.UNKNOWN
+    if all(prints == ranks[0] for prints in ranks):
+        return Likeness.SAME
+    return Likeness.PARTLY if any(shared) else Likeness.SEPARATE
+
+
+def _judge(messages: list[bytes]) -> bytes:
+    """The likeness and the merged evidence. Empty if the ranks are not at the same step."""
+    places, prints, parts = zip(*(message.split(b"|", 2) for message in messages), strict=True)
+    if len(set(places)) > 1:
+        return b""
+    merged = Evidence.merge([Evidence.from_bytes(part) for part in parts], False)
+    finite = merged.first_tensor is None
+    likeness = _compare([json.loads(each) for each in prints]) if finite else Likeness.UNKNOWN
+    return likeness.value + merged.to_bytes()
 
 
 class Ranks:
@@ -83,64 +66,70 @@ class Ranks:
     ) -> None:
         self._session = session
         self.alone = group is False
-        self.sharded = sharded
+        self.sharded = sharded and not self.alone
         self.joining = False  # Some ranks may have run out of inputs, and cannot be asked.
-        self._group = group or None
-        self._meeting: Meeting | None = None
-        self._matched = False  # The ranks have been seen to hold the same gradients.
+        self.group = group or None
+        self._meeting: _meeting.Meeting | None = None
+        self._likeness: dict[int, Likeness] = {}
         session.speaks = session.speaks or self.alone
 
-    @property
-    def active(self) -> bool:
-        return (
-            not self.alone
-            and dist.is_available()
-            and dist.is_initialized()
-            and dist.get_world_size(self._group) > 1
-        )
+    def merge_shards(self, evidence: Evidence, groups: list[Any], device: torch.device) -> Evidence:
+        for group in groups:
+            evidence = Evidence.merge(gather(evidence, group, device), True)
+        if self.alone or not self._likeness:
+            self._session.speaks = all(dist.get_rank(group) == 0 for group in groups)
+        return evidence
 
-    def group_for(self, mesh: Any) -> Any:
-        if self._group is None and mesh is not None and mesh.size() < dist.get_world_size():
-            return mesh.get_group() if mesh.ndim == 1 else None
-        return self._group
-
-    def merge_shards(self, evidence: Evidence, mesh: Any, device: torch.device) -> Evidence:
-        group = self.group_for(mesh)
-        self._session.speaks = dist.get_rank(group) == 0
-        return Evidence.merge(gather(evidence, group, mesh.device_type if mesh else device), True)
-
-    def merge_replicas(self, evidence: Evidence, optimizer: int) -> Evidence:
+    def merge_replicas(
+        self, evidence: Evidence, optimizer: int, fingerprints: Callable[[], Fingerprints]
+    ) -> Evidence:
         """Replicas agree on the gradients. Their losses differ, which matters only on a skip."""
         scaler = self._session.scaler
-        if self.joining or (self._matched and not scaler.would_skip(optimizer, evidence)):
+        if self.alone or self.joining:
+            return evidence
+        known = self._likeness.setdefault(optimizer, Likeness.UNKNOWN)
+        if known is Likeness.SAME and not scaler.would_skip(optimizer, evidence):
             return evidence
         evidence.loss_excused = scaler.loss_excused
-        return self._meet(f"check {optimizer}", evidence)
+        prints = fingerprints() if known is Likeness.UNKNOWN else []
+        likeness, merged = self._meet(f"check {optimizer}", evidence, prints)
+        if known is Likeness.UNKNOWN:
+            self._likeness[optimizer] = likeness
+        if self._likeness[optimizer] is Likeness.SEPARATE:
+            merged.norm = evidence.norm
+        return merged
 
-    def confirm_scale(self) -> None:
-        """Replicas that disagreed on the scale would unscale one gradient differently."""
-        if self._matched and not self.joining and self.active:
-            self._meet("update", Evidence())
+    def end_step(self, scale_changed: bool) -> None:
+        if self.alone or self.joining:
+            return
+        seen = set(self._likeness.values())
+        if seen == {Likeness.SEPARATE}:
+            self._part("the ranks differ in their gradients")
+        elif scale_changed and Likeness.SAME in seen:
+            # Replicas that disagreed on the scale would unscale one gradient differently.
+            self._meet("update", Evidence(), [])
 
-    def _meet(self, occasion: str, evidence: Evidence) -> Evidence:
+    def _meet(
+        self, occasion: str, evidence: Evidence, prints: Fingerprints
+    ) -> tuple[Likeness, Evidence]:
         scaler = self._session.scaler
-        self._meeting = self._meeting or Meeting(self._group)
-        evidence.set_rank(dist.get_rank())
-        place = f"{occasion} {scaler.steps} {scaler.scale}|".encode()
-        merged = self._meeting.settle(place + evidence.to_bytes(), _merge_if_alike)
-        if merged:
-            # Until a step is finite, separate models may well look alike.
-            self._matched |= evidence.max_abs > 0 and evidence.first_tensor is None
-            self._session.speaks = dist.get_rank(self._group) == 0
-            return Evidence.from_bytes(merged)
-        problem = (
-            f"some rank did not reach this step within {TIMEOUT.total_seconds():g} seconds"
-            if merged is None
-            else "the ranks differ in their gradients, step or scale"
-        )
-        if self._matched:
+        self._meeting = self._meeting or _meeting.Meeting(self.group)
+        head = f"{occasion} {scaler.steps} {scaler.scale}|{json.dumps(prints)}|"
+        verdict = self._meeting.settle(head.encode() + evidence.to_bytes(), _judge)
+        if verdict:
+            self._session.speaks = dist.get_rank(self.group) == 0
+            return Likeness(verdict[:1]), Evidence.from_bytes(verdict[1:])
+        problem = "the ranks differ in their step or scale"
+        if verdict is None:
+            waited = _meeting.TIMEOUT.total_seconds()
+            problem = f"some rank did not reach this step within {waited:g} seconds"
+        if {Likeness.SAME, Likeness.PARTLY} & set(self._likeness.values()):
             raise RuntimeError(f"scalekeeper, at step {scaler.steps + 1}: {problem}. {ADVICE}")
-        if self._session.speaks or merged is None:
+        self._session.speaks = self._session.speaks or verdict is None
+        self._part(problem)
+        return Likeness.SEPARATE, evidence
+
+    def _part(self, problem: str) -> None:
+        if self._session.speaks:
             logger.warning("%s, so each has a scaler of its own. %s", problem, ADVICE)
         self.alone = self._session.speaks = True
-        return evidence

@@ -3,32 +3,36 @@
 import torch
 
 from . import _gradients, _native
+from ._scale import ScaleTensors
 from ._session import Session
 
 
 class Resident:
     """The state moves between the host and the device as a checkpoint."""
 
-    def __init__(self, session: Session, index: int, device: torch.device) -> None:
+    def __init__(
+        self, session: Session, scales: ScaleTensors, index: int, device: torch.device
+    ) -> None:
+        self._scales = scales
         self._session = session
         self.index = index
         self.device = device
         self.config = session.config
         self.in_charge = False
-        self.scale = torch.ones((), dtype=torch.float32, device=device)
+        self.scale = scales.on(device)
         with _gradients.stream_of(index) as stream:
             self._native = _native.Resident(session.config, stream)
 
     def take_over(self) -> None:
         with _gradients.stream_of(self.index) as stream:
             self._native.restore(self._session.scaler.checkpoint(), stream)
-        self.scale = torch.full_like(self.scale, self._session.scaler.scale)
         self.in_charge = True
 
     def hand_back(self) -> None:
         self.fetch_last_step()
         with _gradients.stream_of(self.index) as stream:
             self._session.scaler.restore(self._native.checkpoint(stream))
+        self._scales.set(self._session.scaler.scale)
         self._session.log(self._native.take_reports())
         self.in_charge = False
 
@@ -49,13 +53,11 @@ class Resident:
         return found_inf, grad_scale
 
     def update(self) -> None:
-        # A new tensor, as a graph that is kept for a later backward pass still holds the old one.
-        scale = torch.empty_like(self.scale)
         try:
             with _gradients.stream_of(self.index) as stream:
-                self._native.update(scale.data_ptr(), stream)
+                self._native.update(self.scale.data_ptr(), stream)
         except _native.Failed as failure:
             self.hand_back()
             raise self._session.failure(failure) from None
-        self.scale = scale
+        self._scales.spread_from(self.device)
         self._session.log(self._native.take_reports())

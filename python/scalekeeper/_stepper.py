@@ -1,46 +1,19 @@
 """One optimizer's way through a step: measure, agree, decide, unscale, apply."""
 
-import enum
-from dataclasses import dataclass, field
+import inspect
 from typing import Any
 
 import torch
+import torch.distributed as dist
+from torch.amp.grad_scaler import OptState
 
-from ._gradients import CPU, Gradients, mesh_of, name_parameters
-from ._losses import Losses
-from ._masters import masters_of
+from ._gradients import CPU, Gradients, fingerprints, name_parameters
+from ._masters import gradients_lent, masters_of, parameters_of
 from ._native import Evidence, Pass
-from ._ranks import Ranks
+from ._ranks import is_distributed
 from ._resident import Resident
-from ._session import Session
-
-
-class Stage(enum.Enum):
-    READY = enum.auto()
-    UNSCALED = enum.auto()
-    STEPPED = enum.auto()
-
-
-@dataclass
-class Shared:
-    """What the optimizers of one scaler have in common."""
-
-    session: Session
-    ranks: Ranks
-    losses: Losses = field(default_factory=Losses)
-    names: dict[int, str] = field(default_factory=dict)
-    # The extremes of each DDP bucket, from before its all-reduce.
-    before_reduction: list[torch.Tensor] = field(default_factory=list)
-    resident: Resident | None = None
-
-    def on_device(self) -> Resident | None:
-        return self.resident if self.resident is not None and self.resident.in_charge else None
-
-    def on_host(self) -> Session:
-        """The session, with the state fetched from the GPU if it is there."""
-        if (resident := self.on_device()) is not None:
-            resident.hand_back()
-        return self.session
+from ._shards import Shards
+from ._shared import Shared
 
 
 def _first_parameter(optimizer: torch.optim.Optimizer) -> torch.Tensor:
@@ -50,20 +23,20 @@ def _first_parameter(optimizer: torch.optim.Optimizer) -> torch.Tensor:
 class Stepper:
     def __init__(self, shared: Shared, number: int, optimizer: torch.optim.Optimizer) -> None:
         self.number = number
-        self.stage = Stage.READY
+        self.stage = OptState.READY
         self.gpu: int | None = None  # Where the next step could run without the host.
         self.device = torch.device("cpu")
         self._shared = shared
         self._gradients = Gradients()
-        self._fused = getattr(optimizer, "_step_supports_amp_scaling", False)
-        parameters = [p for group in optimizer.param_groups for p in group["params"]]
-        self._mesh: Any = next(filter(None, map(mesh_of, parameters)), None)
-        self._sharded = (
-            shared.ranks.sharded
-            or self._mesh is not None
-            or any(getattr(p, "_fsdp_flattened", False) for p in parameters)
-        )
-        self._applied_once = False
+        # One that asks for the scaler itself does without it, given unscaled gradients.
+        asks = inspect.signature(optimizer.step).parameters.get("grad_scaler")
+        self._fused = getattr(optimizer, "_step_supports_amp_scaling", False) and asks is None
+        self._keywords = {"grad_scaler": None} if asks and asks.default is asks.empty else {}
+        self._shards: Shards | None = None
+        self._parameter_count = 0
+        # Bit masks of the parameters that have a gradient now, and that have been stepped.
+        self._present = self._stepped = 0
+        self._state_size = 0
         self._clipped = shared.session.config.max_norm is not None
         self._apply = False
         self._found_inf: torch.Tensor | None = None
@@ -73,11 +46,12 @@ class Stepper:
         """Decides. The gradients are unscaled and clipped, unless a fused optimizer will do it."""
         shared, gradients = self._shared, self._gradients
         if (masters := masters_of(optimizer)) is not None:
-            masters.finish_accumulating()
-        together = shared.ranks.active
-        repeats_plain = together and self._mesh is not None
-        counts_plain = not repeats_plain or not any(self._mesh.get_coordinate())
-        gradients.collect(optimizer.param_groups, counts_plain)
+            masters.lend_gradients()
+        shards = self._find_shards(optimizer)
+        together = shards is not None and bool(
+            shards.groups or (shards.has_replicas and not shared.ranks.alone)
+        )
+        gradients.collect(optimizer.param_groups, shards)
         try:
             may_fold = self._fused and gradients.regular and not must_write
             if gradients.native.has_fp16 and not may_fold and not shared.session.unscaled:
@@ -89,18 +63,32 @@ class Stepper:
                 self._prepare_gpu(optimizer)
             self.gpu = gpu
             self._found_inf = self._grad_scale = None
+            if gpu is not None:
+                self._present = int.from_bytes(gradients.native.present(), "little")
+                if len(optimizer.state) < self._state_size:
+                    self._stepped = 0
             resident = shared.on_device()
-            # A fused optimizer that skips its very first step can be left with unset state.
-            if resident is not None and resident.index == gpu and self._applied_once:
+            if resident is not None and resident.index == gpu and self.needs_no_host:
                 self._check_on_device(resident, must_write)
             else:
-                self._check_on_host(optimizer, may_fold, together)
+                self._check_on_host(optimizer, may_fold, shards if together else None)
         finally:
             gradients.release()
 
     @property
     def needs_no_host(self) -> bool:
-        return self.gpu is not None and self._applied_once
+        """A fused optimizer that is told to skip a parameter's first step leaves its state unset."""
+        return self.gpu is not None and not self._present & ~self._stepped
+
+    def _find_shards(self, optimizer: torch.optim.Optimizer) -> Shards | None:
+        ranks = self._shared.ranks
+        if not is_distributed():
+            return None
+        count = sum(len(group["params"]) for group in optimizer.param_groups)
+        if count != self._parameter_count:
+            self._parameter_count = count
+            self._shards = Shards(parameters_of(optimizer), ranks.group, ranks.sharded)
+        return self._shards
 
     def _prepare_gpu(self, optimizer: torch.optim.Optimizer) -> None:
         self._gradients.native.set_names(self._names(optimizer))
@@ -115,7 +103,7 @@ class Stepper:
         self._grad_scale = None if must_write else outputs[1]
 
     def _check_on_host(
-        self, optimizer: torch.optim.Optimizer, may_fold: bool, together: bool
+        self, optimizer: torch.optim.Optimizer, may_fold: bool, shards: Shards | None
     ) -> None:
         session, gradients = self._shared.on_host(), self._gradients
         scale = session.scaler.scale
@@ -123,11 +111,8 @@ class Stepper:
         one_pass = scale != 1 and not self._clipped and not gradients.native.has_fp16
         evidence = gradients.run(Pass.unscale if one_pass else Pass.census, 1 / scale)
         self._complete(evidence, optimizer)
-        if together and self._sharded:
-            device = _first_parameter(optimizer).device
-            evidence = self._shared.ranks.merge_shards(evidence, self._mesh, device)
-        elif together:
-            evidence = self._shared.ranks.merge_replicas(evidence, self.number)
+        if shards is not None:
+            evidence = self._agree(evidence, optimizer, shards)
         evidence.unscaled = one_pass
 
         decision = session.check(self.number, evidence)
@@ -143,6 +128,39 @@ class Stepper:
             self._grad_scale = torch.full_like(self._found_inf, 1 / decision.multiplier)
         else:
             gradients.run(Pass.multiply, decision.multiplier)
+
+    def _agree(
+        self, evidence: Evidence, optimizer: torch.optim.Optimizer, shards: Shards
+    ) -> Evidence:
+        ranks = self._shared.ranks
+        evidence.set_rank(dist.get_rank())
+        if shards.groups:
+            evidence = ranks.merge_shards(
+                evidence, shards.groups, _first_parameter(optimizer).device
+            )
+        if shards.has_replicas:
+            evidence = ranks.merge_replicas(
+                evidence, self.number, lambda: fingerprints(parameters_of(optimizer))
+            )
+        return evidence
+
+    def found_inf(self, optimizer: torch.optim.Optimizer) -> dict[torch.device, torch.Tensor]:
+        """This step's decision, in PyTorch's form."""
+        if self.stage is OptState.READY:
+            return {}
+        found = self._found_inf
+        if found is None:
+            found = torch.tensor(float(not self._apply), device=_first_parameter(optimizer).device)
+        return {found.device: found}
+
+    def probe(self, optimizer: torch.optim.Optimizer) -> dict[torch.device, torch.Tensor]:
+        """Whether this rank's gradients are finite now, in the same form. It decides nothing."""
+        with gradients_lent(optimizer):
+            self._gradients.collect(optimizer.param_groups, None)
+            found = self._gradients.run(Pass.census, 1).first_tensor is not None
+            self._gradients.release()
+        device = _first_parameter(optimizer).device
+        return {device: torch.tensor(float(found), device=device)}
 
     def _complete(self, evidence: Evidence, optimizer: torch.optim.Optimizer) -> None:
         shared = self._shared
@@ -160,10 +178,9 @@ class Stepper:
         return name_parameters(optimizer.param_groups, known)
 
     def _refuse_fp16(self, optimizer: torch.optim.Optimizer) -> None:
-        parameters = (p for group in optimizer.param_groups for p in group["params"])
         name = next(
             name
-            for name, p in zip(self._names(optimizer), parameters, strict=True)
+            for name, p in zip(self._names(optimizer), parameters_of(optimizer), strict=True)
             if p.grad is not None and p.grad.dtype is torch.float16
         )
         raise ValueError(
@@ -181,8 +198,9 @@ class Stepper:
             if self._grad_scale is not None:
                 own = getattr(optimizer, "grad_scale", None)
                 optimizer.grad_scale = self._grad_scale if own is None else self._grad_scale * own
-            result = optimizer.step(*args, **kwargs)
-            self._applied_once = True
+            result = optimizer.step(*args, **self._keywords | kwargs)
+            self._stepped |= self._present
+            self._state_size = len(optimizer.state)
             return result
         finally:
             if self._fused:

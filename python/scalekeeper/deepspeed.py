@@ -14,7 +14,7 @@ from . import _native
 from ._deepspeed_optimizers import WRAPPERS, Wrapper
 from ._gradients import Gradients
 from ._losses import Losses
-from ._ranks import gather
+from ._ranks import gather, is_distributed
 from ._session import Session, StepResult, TrainingFailed, logger
 
 __all__ = ["Plugin", "attach"]
@@ -157,7 +157,8 @@ class Plugin:
         if (position := evidence.first_tensor) is not None and wrapper.parameters():
             offender = wrapper.parameters()[position]
             evidence.set_offender(self._engine.param_names.get(offender, ""))
-        if dist.is_initialized() and dist.get_world_size() > 1:
+        if is_distributed():
+            evidence.set_rank(dist.get_rank())
             everyone = gather(evidence, None, self._engine.device)
             evidence = _native.Evidence.merge(everyone, wrapper.shards)
         evidence.flagged = evidence.flagged or evidence.norm > LARGEST_NORM

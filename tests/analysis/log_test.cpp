@@ -84,6 +84,18 @@ TEST(Explain, GivesEachLogItsAnswerHoweverItWasSaved) {
   EXPECT_EQ(count, 13);
 }
 
+TEST(Explain, ASkipWhoseScalesFollowItIsNotTakenForOneAtTheFloor) {
+  const std::string fused =
+      "Grad overflow on iteration {n}\nReducing dynamic loss scale from {from} to {to}";
+  const std::string ours = "step {n}: skipped: overflow; scale lowered from {from} to {to}";
+  EXPECT_EQ(gist(lines(fused, 1, 12)), "inconclusive 12 16");
+  EXPECT_EQ(gist(lines(ours, 1, 26)), "inconclusive 26 0.0009765625");
+  EXPECT_EQ(gist(lines(fused, 1, 16) +
+                 lines("Grad overflow on iteration {n}\nReducing dynamic loss scale from 1 to 1",
+                       17, 26)),
+            "stuck_at_floor 26 1");
+}
+
 TEST(Explain, GivesRealLogsTheirAnswersWhereTheyAreAtHand) {
   const std::filesystem::path shared = SOURCE_DIR "/../shared";
   if (!exists(shared / "logs/public"))

@@ -107,3 +107,48 @@ class TestOnDevice:
         scaler.update()
         assert weight.tolist() == [-1] * 4
         assert scaler.metrics()["scalekeeper/steps"] == 8
+
+    def test_a_skip_on_a_new_parameters_first_step_leaves_no_unset_momentum(self):
+        weight, optimizer = lone_weight(device=DEVICE, fused=True, momentum=0.5)
+        scaler = GradScaler(DEVICE, 4)
+        for _ in range(3):
+            step_on(scaler, optimizer, weight.sum())
+        late = torch.nn.Parameter(torch.zeros(4, device=DEVICE))
+        optimizer.add_param_group({"params": [("late", late)]})
+        step_on(scaler, optimizer, (weight + late).sum() * INF)
+        assert late not in optimizer.state
+        step_on(scaler, optimizer, (weight + late).sum())
+        with no_waiting():
+            step_on(scaler, optimizer, (weight + late).sum())
+        assert late.tolist() == [-2.5] * 4
+
+    def test_a_failure_in_the_last_steps_is_logged_when_the_scaler_goes(self, caplog):
+        _, optimizer = lone_weight(device=DEVICE, fused=True)
+        scaler = GradScaler(DEVICE, patience=1)
+        for gradient in (1, NAN):
+            step_with(scaler, optimizer, gradient, loss=gradient)
+        assert not caplog.messages
+        del scaler
+        assert "training failed" in caplog.text
+
+    @pytest.mark.parametrize("fused", [False, True])
+    def test_a_recorded_backward_pass_uses_the_scale_of_each_step(self, fused):
+        weight, optimizer = lone_weight(device=DEVICE, fused=fused)
+        scaler = GradScaler(DEVICE, 1, growth_interval=1)
+        if EMULATED:  # A graph of autograd's holds the scale as one of CUDA's does.
+            scaled = scaler.scale(weight.sum())
+            scaled.backward(retain_graph=True)
+            replay = lambda: scaled.backward(retain_graph=True)  # noqa: E731
+        else:
+            with torch.cuda.stream(torch.cuda.Stream()):
+                scaler.scale(weight.sum()).backward()
+            torch.cuda.synchronize()
+            with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+                scaler.scale(weight.sum()).backward()
+            replay = graph.replay
+        for _ in range(6):
+            weight.grad.zero_()
+            replay()
+            scaler.step(optimizer)
+            scaler.update()
+        assert (weight.tolist(), scaler.get_scale()) == ([-6] * 4, 64)

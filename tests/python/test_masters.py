@@ -36,7 +36,7 @@ def test_updates_too_small_for_fp16_add_up():
     assert model.weight.item() == pytest.approx(0.999, abs=3e-4)
 
 
-def test_micro_batches_are_summed_in_fp32_and_cleared_by_the_update():
+def test_micro_batches_are_summed_in_fp32():
     (model, optimizer), scaler = (
         one_half_weight(lr=1 / 128),
         GradScaler("cpu", 2**15, max_scale=2**15),
@@ -77,3 +77,40 @@ def test_the_masters_are_in_the_optimizers_checkpoint():
     for run in (first, second):
         train(*run, range(20, 40))
     assert torch.equal(weights(first[1]), weights(second[1]))
+
+
+def test_writes_through_data_are_not_overwritten():
+    (model, optimizer), scaler = one_half_weight(lr=1), GradScaler("cpu", 1)
+    for _ in range(3):
+        step_on(scaler, optimizer, -model.weight.float().sum())
+        model.weight.data.clamp_(max=0.5)
+    step_on(scaler, optimizer, model.weight.float().sum())
+    assert model.weight.item() == -0.5
+
+
+@pytest.mark.parametrize("set_to_none", [False, True])
+@pytest.mark.parametrize("enabled", [False, True])
+def test_gradients_are_discarded_and_clipped_through_the_model(set_to_none, enabled):
+    (model, optimizer), scaler = one_half_weight(lr=1), GradScaler("cpu", 1, enabled=enabled)
+    for owner in (model, optimizer):
+        scaler.scale(-100 * model.weight.float().sum()).backward()
+        owner.zero_grad(set_to_none)
+        scaler.scale(4 * model.weight.float().sum()).backward()
+        scaler.unscale_(optimizer)
+        assert torch.nn.utils.clip_grad_norm_(model.parameters(), 0.25) == 4
+        scaler.step(optimizer)
+        scaler.update()
+    assert model.weight.item() == 0.5
+
+
+def test_parameters_that_are_unfrozen_or_added_later_get_masters():
+    model = torch.nn.ParameterList(torch.ones(1).half() for _ in range(3))
+    model[1].requires_grad_(False)
+    optimizer = use_master_weights(torch.optim.SGD(model[:2], 1), model)
+    scaler = GradScaler("cpu")
+    step_on(scaler, optimizer, model[0].float().sum() * 0)
+    model[1].requires_grad_(True)
+    optimizer.add_param_group({"params": model[2]})
+    for _ in range(100):
+        step_on(scaler, optimizer, sum(model).float().sum() * 1e-5)
+    assert weights(model).tolist() == pytest.approx([0.999] * 3, abs=3e-4)

@@ -11,7 +11,7 @@ import scalekeeper
 import torch
 import torch.distributed as dist
 from helpers import INF, NAN, loss_of, mlp, on_ranks, snippet, step_on, train, weights
-from scalekeeper import GradScaler, TrainingFailed, _ranks
+from scalekeeper import GradScaler, TrainingFailed, _meeting
 from torch.distributed.algorithms import Join
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
@@ -132,7 +132,7 @@ def test_ranks_that_train_separate_models_train():
 
 
 def only_the_first_rank(rank):
-    _ranks.TIMEOUT = timedelta(seconds=1)
+    _meeting.TIMEOUT = timedelta(seconds=1)
     return separate_models(rank, None) if rank == 0 else []
 
 
@@ -158,7 +158,7 @@ def test_uneven_inputs_train_when_the_scaler_joins_too():
 
 
 def uneven_inputs_without_the_scaler(rank):
-    _ranks.TIMEOUT = timedelta(seconds=1)
+    _meeting.TIMEOUT = timedelta(seconds=1)
     model, scaler = DistributedDataParallel(mlp()), GradScaler("cpu", 16)
     with Join([model]):
         try:
@@ -192,6 +192,7 @@ def masters_under_ddp(rank, synced):
     model, scaler = DistributedDataParallel(mlp().half()), GradScaler("cpu", 256, max_scale=256)
     optimizer = scalekeeper.use_master_weights(torch.optim.SGD(model.parameters(), 0.01), model)
     for step in range(5):
+        model.zero_grad()
         for micro in range(3):
             with contextlib.nullcontext() if synced or micro == 2 else model.no_sync():
                 scaler.scale(loss_of(model, 100 * rank + 10 * step + micro)).backward()
@@ -205,3 +206,88 @@ def test_master_weights_average_every_micro_batch_with_or_without_no_sync():
     assert torch.equal(results[0], results[1])
     assert torch.equal(results[2], results[3])
     torch.testing.assert_close(results[0], results[2], atol=1e-3, rtol=0)
+
+
+def masters_with_uneven_inputs(rank):
+    model = DistributedDataParallel(mlp().half(), find_unused_parameters=True)
+    optimizer = scalekeeper.use_master_weights(torch.optim.SGD(model.parameters(), 0.01), model)
+    scaler = GradScaler("cpu", 256)
+    with Join([model, scaler]):
+        for step in range(2 + 3 * rank):
+            optimizer.zero_grad()
+            with model.no_sync():
+                scaler.scale(loss_of(model, step)).backward()
+            scaler.scale(loss_of(model, rank)).backward()
+            scaler.step(optimizer)
+            scaler.update()
+    return weights(model).tolist()
+
+
+def test_master_weights_add_no_collective_that_a_joined_rank_would_miss():
+    first, second = on_ranks(2, masters_with_uneven_inputs)
+    assert first == second != weights(mlp().half()).tolist()
+
+
+def a_parameter_outside_ddp(rank, own_optimizer):
+    model, local = DistributedDataParallel(mlp()), torch.nn.Parameter(torch.zeros(1))
+    groups = [[local], model.parameters()] if own_optimizer else [[local, *model.parameters()]]
+    optimizers = [torch.optim.SGD(group, 0.01) for group in groups]
+    scaler, scales = GradScaler("cpu", 2.0**20, max_norm=1), []
+    for step in range(30):
+        scaler.scale(loss_of(model, 2 * step + rank) + local.sum() * 100**rank).backward()
+        for optimizer in optimizers:
+            scaler.step(optimizer)
+            optimizer.zero_grad()
+        scaler.update()
+        scales.append(scaler.get_scale())
+    return scales, weights(model).tolist()
+
+
+@pytest.mark.parametrize("own_optimizer", [False, True])
+def test_replicas_keep_one_scale_when_a_parameter_is_outside_ddp(own_optimizer):
+    first, second = on_ranks(2, a_parameter_outside_ddp, own_optimizer)
+    assert first == second
+
+
+def on_meshes(rank):
+    """For each layout: the norm, and whether an Inf on the last rank skips the step here."""
+    from torch.distributed.tensor import DTensor, Shard
+
+    grid = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
+
+    def outcome(meshes, **settings):
+        def ones(mesh):
+            plain = torch.ones(1, 1)
+            return (
+                DTensor.from_local(plain, mesh, [Shard(0), Shard(1)][: mesh.ndim])
+                if mesh
+                else plain
+            )
+
+        parameters = [torch.nn.Parameter(ones(mesh)) for mesh in meshes]
+        optimizer, scaler = torch.optim.SGD(parameters, 0), GradScaler("cpu", 1, **settings)
+        results = []
+        for poisoned in (False, True):
+            for parameter, mesh in zip(parameters, meshes, strict=True):
+                parameter.grad = ones(mesh) * scaler.get_scale()
+            if poisoned and (rank == 3 or (rank == 1 and len(meshes) == 1 and not settings)):
+                parameters[-1].grad.to_local().fill_(INF)
+            scaler.step(optimizer)
+            scaler.update()
+            results.append(scaler.last_step)
+        return round(results[0].grad_norm ** 2), results[1].skipped
+
+    return {
+        "fsdp with tensor parallelism": outcome([grid["outer"], None, grid]),
+        "pipeline stages": outcome([None, grid["inner"]], sharded=True),
+        "copies of a mesh": outcome([grid["inner"]]),
+    }
+
+
+def test_each_value_counts_once_whatever_the_meshes():
+    expected = {
+        "fsdp with tensor parallelism": (2 + 1 + 4, True),
+        "pipeline stages": (2 * (1 + 2), True),
+        "copies of a mesh": (2, True),
+    }
+    assert on_ranks(4, on_meshes) == [expected] * 4
