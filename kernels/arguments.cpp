@@ -21,8 +21,8 @@ const char* fault_of(Pass pass, const Tensor& tensor) {
     return "has a buffer that is not aligned to its element size";
   }
   if (tensor.master == tensor.data) return "is its own master; leave master null to write in place";
-  if (pass == Pass::accumulate && tensor.master == nullptr) {
-    return "has no master, but accumulating needs an fp32 master for every tensor";
+  if (reads_masters(pass) && tensor.master == nullptr) {
+    return "has no master, but this pass needs an fp32 master for every tensor";
   }
   return nullptr;
 }

@@ -36,9 +36,14 @@ Census run(Pass pass, Tensors tensors, float multiplier) {
       const float value = scalar::load(tensor.dtype, tensor.data, i);
       float result = value * multiplier;
       if (pass == Pass::accumulate) result += scalar::load(DType::fp32, destination, i);
+      if (pass == Pass::refresh) {
+        const float master = tensor.master[i];
+        const float rounded = scalar::widen(tensor.dtype, scalar::narrow(tensor.dtype, master));
+        result = rounded == value ? master : value;
+      }
       const std::uint32_t bits = scalar::narrow(result_type, result);
       if (pass != Pass::census) scalar::store_bits(result_type, destination, i, bits);
-      if (pass != Pass::multiply) count(census, value, scalar::widen(result_type, bits), {0, t, i});
+      if (takes_census(pass)) count(census, value, scalar::widen(result_type, bits), {0, t, i});
     }
   }
   return census;

@@ -84,13 +84,22 @@ HWY_INLINE hn::Vec<Halves> narrow_bf16(FloatVec value) {
 }
 
 template <DType Type>
+HWY_INLINE FloatVec widen(hn::Vec<Halves> bits) {
+  if constexpr (Type == DType::fp16) return widen_fp16(bits);
+  return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), bits)));
+}
+
+template <DType Type>
+HWY_INLINE hn::Vec<Halves> narrow(FloatVec value) {
+  return Type == DType::fp16 ? narrow_fp16(value) : narrow_bf16(value);
+}
+
+template <DType Type>
 HWY_INLINE FloatVec load_floats(const void* data, std::size_t index) {
   if constexpr (Type == DType::fp32) {
     return hn::LoadU(Floats(), static_cast<const float*>(data) + index);
   } else {
-    const auto bits = hn::LoadU(Halves(), static_cast<const std::uint16_t*>(data) + index);
-    if constexpr (Type == DType::fp16) return widen_fp16(bits);
-    return hn::BitCast(Floats(), hn::ShiftLeft<16>(hn::PromoteTo(Words(), bits)));
+    return widen<Type>(hn::LoadU(Halves(), static_cast<const std::uint16_t*>(data) + index));
   }
 }
 
@@ -99,8 +108,7 @@ HWY_INLINE void store_floats(FloatVec value, void* data, std::size_t index) {
   if constexpr (Type == DType::fp32) {
     hn::StoreU(value, Floats(), static_cast<float*>(data) + index);
   } else {
-    hn::StoreU(Type == DType::fp16 ? narrow_fp16(value) : narrow_bf16(value), Halves(),
-               static_cast<std::uint16_t*>(data) + index);
+    hn::StoreU(narrow<Type>(value), Halves(), static_cast<std::uint16_t*>(data) + index);
   }
 }
 

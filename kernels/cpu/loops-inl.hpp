@@ -1,5 +1,4 @@
 // The SIMD loops over one block, compiled once for each Highway target.
-// A block holds at most `block_values` values, and a multiple of `step_values`.
 #if defined(SCALEKEEPER_LOOPS_INL) == defined(HWY_TARGET_TOGGLE)
 #ifdef SCALEKEEPER_LOOPS_INL
 #undef SCALEKEEPER_LOOPS_INL
@@ -20,9 +19,6 @@
 HWY_BEFORE_NAMESPACE();
 namespace scalekeeper::cpu::HWY_NAMESPACE {
 #if HWY_TARGET != HWY_SCALAR
-
-// Four of the widest vectors of fp32.
-inline constexpr std::size_t step_values = 64;
 
 // Asks for the cache lines of one step, `distance` bytes ahead. A prefetch never faults, and the
 // address is computed as an integer because it may lie outside the buffer.
@@ -61,7 +57,7 @@ HWY_INLINE void add_squares(Raw abs, FloatVec& first, FloatVec& second) {
 // With `Counting` it also counts Inf and NaN and leaves them out. Without, it is quicker, and a
 // `max_abs` that is not finite says that the block needs counting.
 template <DType Type, bool Counting>
-HWY_INLINE Census scan(const Tensor& block) {
+HWY_INLINE Census scan(const Block& block) {
   using F = Format<Type>;
   using Lane = std::make_signed_t<typename F::Bits>;
   const hn::Repartition<Lane, Floats> d;
@@ -91,8 +87,9 @@ HWY_INLINE Census scan(const Tensor& block) {
     add_squares<Type>(abs, first, second);
   };
   const std::size_t lanes = hn::Lanes(d);
-  for (std::size_t step = 0; step < block.count; step += step_values) {
-    prefetch_step<Type>(block.data, step, 2048);
+  for (std::size_t n = 0; n < block.steps(); ++n) {
+    const std::size_t step = block.start_of(n);
+    prefetch_step<Type>(block.data, step, 1024);
     for (std::size_t i = 0; i < step_values; i += 4 * hn::Lanes(Floats())) {
       take(step + i, sum0, sum1);
       take(step + i + lanes, sum2, sum3);
@@ -119,10 +116,11 @@ HWY_INLINE Census scan(const Tensor& block) {
 // The sum of squares of a block whose squares do not fit fp32. The values are first moved by 80
 // octaves towards 1, or by 120 if they are close to the subnormal range.
 template <DType Type>
-double sum_extreme_squares(const Tensor& block, float max_abs) {
+double sum_extreme_squares(const Block& block, float max_abs) {
   const float shift = max_abs > 1 ? 0x1p-80F : max_abs > 0x1p-100F ? 0x1p80F : 0x1p120F;
   double sum = 0;
-  for (std::size_t step = 0; step < block.count; step += step_values) {
+  for (std::size_t n = 0; n < block.steps(); ++n) {
+    const std::size_t step = block.start_of(n);
     FloatVec squares = hn::Zero(Floats());
     for (std::size_t i = step; i < step + step_values; i += hn::Lanes(Floats())) {
       const FloatVec value = load_floats<Type>(block.data, i);
@@ -137,10 +135,10 @@ double sum_extreme_squares(const Tensor& block, float max_abs) {
 
 // Counts the finite values whose product is above `limit` in magnitude.
 template <DType Type>
-std::uint64_t count_overflowing(const Tensor& block, float multiplier, float limit) {
+std::uint64_t count_overflowing(const Block& block, float multiplier, float limit) {
   std::uint64_t count = 0;
   for (std::size_t i = 0; i < block.count; i += hn::Lanes(Floats())) {
-    const FloatVec value = load_floats<Type>(block.data, i);
+    const FloatVec value = load_floats<Type>(block.data, block.index_of(i));
     const FloatVec product = hn::Abs(hn::Mul(value, hn::Set(Floats(), multiplier)));
     const auto above = hn::Gt(product, hn::Set(Floats(), limit));
     count += hn::CountTrue(Floats(), hn::And(hn::IsFinite(value), above));
@@ -151,12 +149,12 @@ std::uint64_t count_overflowing(const Tensor& block, float multiplier, float lim
 // Writes the products to `destination`, which is of type `To`. With `Adding` it adds them, and
 // returns how many finite values left a sum that is not. Meanwhile the next block is fetched.
 template <DType Type, DType To, bool Adding>
-HWY_INLINE std::uint64_t write(const Tensor& block, void* destination, float multiplier) {
+HWY_INLINE std::uint64_t write(const Block block, void* destination, float multiplier) {
   const void* source = block.data;
-  const std::size_t count = block.count;
   WordVec overflows = hn::Zero(Words());
-  for (std::size_t step = 0; step < count; step += step_values) {
-    prefetch_step<Type>(source, step, block_values * size_of(Type));
+  for (std::size_t n = 0; n < block.steps(); ++n) {
+    const std::size_t step = block.start_of(n);
+    prefetch_step<Type>(source, step, block.start_of(block_values / step_values) * size_of(Type));
     if constexpr (To != Type || Adding) prefetch_step<To>(destination, step, 2048);
     for (std::size_t i = 0; i < step_values; i += hn::Lanes(Floats())) {
       const FloatVec value = load_floats<Type>(source, step + i);
@@ -171,6 +169,24 @@ HWY_INLINE std::uint64_t write(const Tensor& block, void* destination, float mul
     }
   }
   return Adding ? hn::GetLane(hn::SumOfLanes(Words(), overflows)) : 0;
+}
+
+// Writes only what has changed, which is usually nothing.
+template <DType Type>
+HWY_INLINE void refresh(const Block block) {
+  for (std::size_t n = 0; n < block.steps(); ++n) {
+    const std::size_t step = block.start_of(n);
+    prefetch_step<Type>(block.data, step, 1024);
+    prefetch_step<DType::fp32>(block.master, step, 1024);
+    for (std::size_t i = step; i < step + step_values; i += hn::Lanes(Floats())) {
+      const FloatVec value = load_floats<Type>(block.data, i);
+      const FloatVec master = load_floats<DType::fp32>(block.master, i);
+      const FloatVec rounded = Type == DType::fp32 ? master : widen<Type>(narrow<Type>(master));
+      const auto kept = hn::AndNot(hn::IsNaN(master), hn::Eq(rounded, value));
+      if (!hn::AllTrue(Floats(), kept))
+        store_floats<DType::fp32>(hn::IfThenElse(kept, master, value), block.master, i);
+    }
+  }
 }
 
 #endif

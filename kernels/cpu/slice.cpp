@@ -41,14 +41,17 @@ class SliceRunner {
 
   template <DType Type>
   void run_part(const Tensor& part, Place place) {
+    const auto at = [&](std::size_t index) { return Place{0, place.tensor, place.index + index}; };
+    const std::size_t strand = part.count < strands * shortest_strand
+                                   ? 0
+                                   : part.count / block_values * (block_values / strands);
+    for (std::size_t i = 0; i < strand; i += block_values / strands)
+      run_block<Type>({Slice::part_of(part, i, block_values), strand, step_values}, at(i));
     const std::size_t whole = part.count - (part.count % step_values);
-    for (std::size_t done = 0; done < whole;) {
-      const std::size_t count = std::min(block_values, whole - done);
-      run_block<Type>(Slice::part_of(part, done, count), place);
-      done += count;
-      place.index += count;
-    }
-    if (whole < part.count) run_tail<Type>(Slice::part_of(part, whole, part.count - whole), place);
+    for (std::size_t i = strands * strand; i < whole; i += block_values)
+      run_block<Type>({Slice::part_of(part, i, std::min(block_values, whole - i))}, at(i));
+    if (whole < part.count)
+      run_tail<Type>(Slice::part_of(part, whole, part.count - whole), at(whole));
   }
 
   [[nodiscard]] const Census& census() const { return census_; }
@@ -62,8 +65,8 @@ class SliceRunner {
     std::array<float, step_values> master{};
     const bool in_place = tail.master == nullptr;
     std::memcpy(values.data(), tail.data, tail.count * sizeof(Value));
-    if (pass_ == Pass::accumulate) std::copy_n(tail.master, tail.count, master.begin());
-    run_block<Type>({values.data(), step_values, Type, {}, in_place ? nullptr : master.data()},
+    if (reads_masters(pass_)) std::copy_n(tail.master, tail.count, master.begin());
+    run_block<Type>({{values.data(), step_values, Type, {}, in_place ? nullptr : master.data()}},
                     place);
     if (pass_ == Pass::census) return;
     if (in_place) {
@@ -74,8 +77,8 @@ class SliceRunner {
   }
 
   template <DType Type>
-  void run_block(const Tensor& block, const Place& place) {
-    if (pass_ != Pass::multiply) {
+  void run_block(const Block& block, const Place& place) {
+    if (takes_census(pass_)) {
       Census found = measure<Type>(block);
       const float limit = rounding_limit(block.master != nullptr ? DType::fp32 : Type);
       if (pass_ == Pass::accumulate) {
@@ -83,13 +86,15 @@ class SliceRunner {
       } else if (std::abs(found.max_abs * multiplier_) > limit) {
         found.overflowing = count_overflowing<Type>(block, multiplier_, limit);
       }
-      if (found.offenders() > 0 && !census_.first.known()) {
+      if (found.offenders() > 0 && place.precedes(census_.first)) {
         found.first = {0, place.tensor, place.index + first_offender<Type>(block, limit)};
       }
       census_ = merge(census_, found);
     }
     if (pass_ == Pass::census || pass_ == Pass::accumulate) return;
-    if (block.master != nullptr) {
+    if (pass_ == Pass::refresh) {
+      refresh<Type>(block);
+    } else if (block.master != nullptr) {
       write<Type, DType::fp32, false>(block, block.master, multiplier_);
     } else {
       write<Type, Type, false>(block, block.data, multiplier_);
@@ -98,7 +103,7 @@ class SliceRunner {
 
   // Inf and NaN come in crowds, so after a block that had some, the next is counted at once.
   template <DType Type>
-  Census measure(const Tensor& block) {
+  Census measure(const Block& block) {
     Census found;
     if (!counting_) found = scan<Type, false>(block);
     if (counting_ || !std::isfinite(found.max_abs)) found = scan<Type, true>(block);
@@ -111,14 +116,18 @@ class SliceRunner {
 
   // The block has an offender, and its own values are not yet overwritten.
   template <DType Type>
-  [[nodiscard]] std::size_t first_offender(const Tensor& block, float limit) const {
-    for (std::size_t i = 0;; i += hn::Lanes(Floats())) {
+  [[nodiscard]] std::size_t first_offender(const Block& block, float limit) const {
+    std::size_t first = SIZE_MAX;
+    for (std::size_t value = 0; value < block.count; value += hn::Lanes(Floats())) {
+      const std::size_t i = block.index_of(value);
+      if (i > first) continue;
       const FloatVec result = pass_ == Pass::accumulate ? load_floats<DType::fp32>(block.master, i)
                                                         : hn::Mul(load_floats<Type>(block.data, i),
                                                                   hn::Set(Floats(), multiplier_));
       const auto fine = hn::Le(hn::Abs(result), hn::Set(Floats(), limit));
-      if (!hn::AllTrue(Floats(), fine)) return i + hn::FindFirstTrue(Floats(), hn::Not(fine));
+      if (!hn::AllTrue(Floats(), fine)) first = i + hn::FindFirstTrue(Floats(), hn::Not(fine));
     }
+    return first;
   }
 
   Pass pass_;

@@ -60,7 +60,11 @@ Census run(Pass pass, Tensors tensors, float multiplier) {
 
   std::array<Census, max_slices> parts;
 #pragma omp parallel for schedule(guided)
-  for (std::size_t s = 0; s < slices; ++s) parts[s] = run_one(s);
+  for (std::size_t turn = 0; turn < slices; ++turn) {
+    // A multiplication follows a census, whose end is still in the cache.
+    const std::size_t s = pass == Pass::multiply ? slices - 1 - turn : turn;
+    parts[s] = run_one(s);
+  }
 
   Census census;
   for (std::size_t s = 0; s < slices; ++s) census = merge(census, parts[s]);

@@ -112,7 +112,7 @@ __global__ void __launch_bounds__(block_threads)
               [&]<DType Type>() { run_span<Kind, Type>(census, segment, begin, end, multiplier); });
     chunk = segment.first_chunk + chunks_in(end);
   }
-  if constexpr (Kind != Pass::multiply) merge_grid(merge_block(census), scratch);
+  if constexpr (takes_census(Kind)) merge_grid(merge_block(census), scratch);
 }
 
 }  // namespace scalekeeper::cuda

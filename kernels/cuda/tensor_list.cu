@@ -26,6 +26,7 @@ auto kernel_for(Pass pass) {
   if (pass == Pass::census) return pass_kernel<Pass::census>;
   if (pass == Pass::multiply) return pass_kernel<Pass::multiply>;
   if (pass == Pass::unscale) return pass_kernel<Pass::unscale>;
+  if (pass == Pass::refresh) return pass_kernel<Pass::refresh>;
   return pass_kernel<Pass::accumulate>;
 }
 
@@ -75,7 +76,7 @@ void TensorList::rebind(Tensors tensors, cudaStream_t stream) {
 }
 
 const Census* TensorList::run(Pass pass, Multiplier multiplier, cudaStream_t stream) {
-  if (pass == Pass::accumulate) require_valid(pass, tensors_);
+  if (reads_masters(pass)) require_valid(pass, tensors_);
   require_finite(multiplier.value);
   const auto blocks = static_cast<unsigned>(std::clamp<std::uint64_t>(chunk_count_, 1, max_blocks));
   launch(kernel_for(pass), blocks, block_threads, stream, segments_.get(), segment_count_,

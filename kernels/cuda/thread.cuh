@@ -147,23 +147,27 @@ __device__ __forceinline__ void count(Census& census, const float (&values)[Coun
 template <Pass Kind, DType Type, unsigned Count>
 __device__ __forceinline__ void process(Census& census, const Segment& segment, std::uint64_t index,
                                         const float (&values)[Count], float multiplier) {
-  const bool in_place = Kind != Pass::accumulate && segment.master == nullptr;
+  const bool in_place = !reads_masters(Kind) && segment.master == nullptr;
   // A master need not share the alignment of its source.
   const bool master_aligned =
       (reinterpret_cast<std::uintptr_t>(segment.master) + (index * sizeof(float))) % 16 == 0;
 
   float results[Count];
-  if constexpr (Kind == Pass::accumulate) {
+  if constexpr (reads_masters(Kind)) {
     load<DType::fp32>(segment.master, index, master_aligned, results);
   }
 #pragma unroll
   for (unsigned i = 0; i < Count; ++i) {
-    // These intrinsics are never fused into one rounding.
-    const float product = __fmul_rn(values[i], multiplier);
-    results[i] = Kind == Pass::accumulate ? __fadd_rn(product, results[i]) : product;
+    if constexpr (Kind == Pass::refresh) {
+      if (widen<Type>(narrow<Type>(results[i])) != values[i]) results[i] = values[i];
+    } else {
+      // These intrinsics are never fused into one rounding.
+      const float product = __fmul_rn(values[i], multiplier);
+      results[i] = Kind == Pass::accumulate ? __fadd_rn(product, results[i]) : product;
+    }
   }
 
-  if constexpr (Kind != Pass::multiply) {
+  if constexpr (takes_census(Kind)) {
     const float max_result = Kind == Pass::accumulate
                                  ? max_magnitude(results)
                                  : fabsf(__fmul_rn(max_magnitude(values), multiplier));

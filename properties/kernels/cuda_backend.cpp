@@ -9,7 +9,7 @@ Census run_in_place(Pass pass, Tensors tensors, float multiplier) {
   cuda::TensorList list(tensors, nullptr);
   const Census* census = list.run(pass, multiplier, nullptr);
   cuda::require(cudaStreamSynchronize(nullptr), "running a pass");
-  return pass == Pass::multiply ? Census{} : fetch(census);
+  return !takes_census(pass) ? Census{} : fetch(census);
 }
 
 Census run_on_copy(Pass pass, Tensors tensors, float multiplier, std::span<std::byte> memory) {

@@ -42,7 +42,8 @@ std::vector<std::uint32_t> values(Choose& choose, DType dtype, int count) {
 
 KernelCase generate_kernel_case(Choose& choose, int longest) {
   KernelCase input;
-  input.pass = choose.among({Pass::census, Pass::multiply, Pass::unscale, Pass::accumulate});
+  input.pass =
+      choose.among({Pass::census, Pass::multiply, Pass::unscale, Pass::accumulate, Pass::refresh});
   input.multiplier = std::ldexp(choose.among({1.0F, 1.0F, 0.3F, -1.0F, 0.0F}),
                                 choose.among({0, -16, 1, 9, -126, 126}));
   for (int left = choose.between(0, 4); left > 0; --left) {
@@ -52,7 +53,7 @@ KernelCase generate_kernel_case(Choose& choose, int longest) {
     tensor.bits =
         values(choose, tensor.dtype, std::clamp(edge + choose.between(-9, 70), 0, longest));
     tensor.skew = choose.between(0, 15);
-    if (input.pass == Pass::accumulate || choose.one_in(3)) {
+    if (reads_masters(input.pass) || choose.one_in(3)) {
       tensor.master = choose.among({0.0F, 1.5F, -3e38F, 1e-42F, INFINITY});
       tensor.master_skew = choose.between(0, 7);
     }

@@ -67,7 +67,7 @@ TEST_P(KernelProperty, MergeIsLawful) {
     const auto any_census = [&] {
       KernelCase input =
           *arbitrary([](Choose& choose) { return generate_kernel_case(choose, 100); }, smaller);
-      if (input.pass == Pass::multiply) input.pass = Pass::census;
+      if (!takes_census(input.pass)) input.pass = Pass::census;
       Census census = run_case(GetParam(), input).census;
       if (census.first.known()) census.first.rank = *rc::gen::element(0, 1);
       return census;

@@ -20,6 +20,7 @@ struct Torch {
   }
 
   nb::handle tensor = member("Tensor");
+  nb::handle parameter = nb::object(member("nn").attr("Parameter")).release();
   nb::handle strided = member("strided");
   nb::handle float32 = member("float32");
   nb::handle float16 = member("float16");
@@ -57,38 +58,60 @@ std::optional<int> device_of(nb::handle tensor) {
   return std::nullopt;
 }
 
+struct View {
+  Tensor tensor;
+  int device;
+};
+
+// Nothing if the kernels cannot work on the tensor as it is.
+std::optional<View> view_of(nb::handle tensor) {
+  const Torch& names = torch();
+  const bool plain = tensor.type().is(names.tensor) || tensor.type().is(names.parameter);
+  if (!plain || !nb::getattr(tensor, names.layout).is(names.strided)) return std::nullopt;
+  const nb::object dtype = nb::getattr(tensor, names.dtype);
+  if (!dtype.is(names.float32) && !dtype.is(names.float16) && !dtype.is(names.bfloat16))
+    return std::nullopt;
+  const std::optional<int> device = device_of(tensor);
+  if (!device || !call(tensor, names.is_contiguous).is(Py_True)) return std::nullopt;
+  return View{{.data = PyLong_AsVoidPtr(call(tensor, names.data_ptr).ptr()),
+               .count = nb::cast<std::size_t>(call(tensor, names.numel)),
+               .dtype = dtype.is(names.float32)   ? DType::fp32
+                        : dtype.is(names.float16) ? DType::fp16
+                                                  : DType::bf16},
+              *device};
+}
+
 }  // namespace
 
 void Gradients::clear(std::size_t count) {
   count_ = count;
-  has_fp16_ = false;
+  has_fp16_ = awaits_write_ = false;
   owners_.clear();
   for (auto& [device, table] : tables_) table.in_use = false;
 }
 
-bool Gradients::put(std::size_t position, nb::handle tensor) {
-  const Torch& names = torch();
-  if (!tensor.type().is(names.tensor) || !nb::getattr(tensor, names.layout).is(names.strided))
-    return false;
-  const nb::object dtype = nb::getattr(tensor, names.dtype);
-  if (!dtype.is(names.float32) && !dtype.is(names.float16) && !dtype.is(names.bfloat16))
-    return false;
-  const std::optional<int> device = device_of(tensor);
-  if (!device || !call(tensor, names.is_contiguous).is(Py_True)) return false;
-
-  Table& table = tables_[*device];
+bool Gradients::put(std::size_t position, nb::handle tensor, nb::handle master) {
+  std::optional<View> view = view_of(tensor);
+  if (!view) return false;
+  if (master.is_none()) {
+    has_fp16_ = has_fp16_ || view->tensor.dtype == DType::fp16;
+  } else {
+    const std::optional<View> wide = view_of(master);
+    if (!wide || wide->device != view->device || wide->tensor.count != view->tensor.count ||
+        wide->tensor.dtype != DType::fp32)
+      return false;
+    view->tensor.master = static_cast<float*>(wide->tensor.data);
+    awaits_write_ = true;
+    owners_.push_back(nb::borrow(master));
+  }
+  Table& table = tables_[view->device];
   if (!std::exchange(table.in_use, true)) table.tensors.assign(count_, {});
-  has_fp16_ = has_fp16_ || dtype.is(names.float16);
-  table.tensors.at(position) = {.data = PyLong_AsVoidPtr(call(tensor, names.data_ptr).ptr()),
-                                .count = nb::cast<std::size_t>(call(tensor, names.numel)),
-                                .dtype = dtype.is(names.float32)   ? DType::fp32
-                                         : dtype.is(names.float16) ? DType::fp16
-                                                                   : DType::bf16};
+  table.tensors.at(position) = view->tensor;
   owners_.push_back(nb::borrow(tensor));
   return true;
 }
 
-nb::list Gradients::collect(nb::handle groups) {
+nb::list Gradients::collect(nb::handle groups, const nb::dict& sources) {
   std::size_t position = 0;
   for (const nb::handle group : groups) position += nb::len(nb::object(group["params"]));
   clear(std::exchange(position, 0));
@@ -96,10 +119,25 @@ nb::list Gradients::collect(nb::handle groups) {
   for (const nb::handle group : groups) {
     for (const nb::handle parameter : nb::object(group["params"])) {
       const nb::object gradient = nb::getattr(parameter, torch().grad);
-      if (!gradient.is_none() && !put(position, gradient))
+      const nb::handle source =
+          sources.size() == 0
+              ? nullptr
+              : PyDict_GetItem(sources.ptr(), nb::steal(PyLong_FromVoidPtr(parameter.ptr())).ptr());
+      if (!gradient.is_none() &&
+          !(source ? put(position, source, gradient) : put(position, gradient)))
         others.append(nb::make_tuple(position, parameter));
       ++position;
     }
+  }
+  return others;
+}
+
+std::vector<std::size_t> Gradients::collect_pairs(const nb::list& tensors,
+                                                  const nb::list& masters) {
+  clear(tensors.size());
+  std::vector<std::size_t> others;
+  for (std::size_t n = 0; n < count_; ++n) {
+    if (!put(n, nb::object(tensors[n]), nb::object(masters[n]))) others.push_back(n);
   }
   return others;
 }
@@ -125,17 +163,25 @@ nb::bytes Gradients::present() const {
 Census Gradients::run(int device, Pass pass, float multiplier,
                       [[maybe_unused]] std::uintptr_t stream) {
   const nb::gil_scoped_release unlocked;
-  if (device == cpu_device) return cpu::run(pass, tables_.at(device).tensors, multiplier);
+  std::vector<Tensor>& tensors = tables_.at(device).tensors;
   Census census;
+  if (device == cpu_device) census = cpu::run(pass, tensors, multiplier);
 #ifdef SCALEKEEPER_WITH_CUDA
-  const Census* found =
-      on_device(device, stream_at(stream)).run(pass, multiplier, stream_at(stream));
-  if (pass == Pass::multiply) return census;
-  cuda::require(
-      cudaMemcpyAsync(&census, found, sizeof census, cudaMemcpyDefault, stream_at(stream)),
-      "copying a census");
-  cuda::require(cudaStreamSynchronize(stream_at(stream)), "waiting for a census");
+  if (device != cpu_device) {
+    cudaStream_t on = stream_at(stream);
+    const Census* found = on_device(device, on).run(pass, multiplier, on);
+    if (takes_census(pass)) {
+      cuda::require(cudaMemcpyAsync(&census, found, sizeof census, cudaMemcpyDefault, on),
+                    "copying a census");
+      cuda::require(cudaStreamSynchronize(on), "waiting for a census");
+    }
+  }
 #endif
+  if (pass == Pass::census) return census;
+  for (Tensor& each : tensors) {
+    if (each.master != nullptr) each = {.data = each.master, .count = each.count};
+  }
+  awaits_write_ = false;
   return census;
 }
 
@@ -149,7 +195,7 @@ void Gradients::set_names(std::vector<std::string> names) {
 cuda::TensorList& Gradients::on_device(int device, cudaStream_t stream) {
   Table& table = tables_.at(device);
   const auto same = [](const Tensor& a, const Tensor& b) {
-    return a.data == b.data && a.count == b.count && a.dtype == b.dtype;
+    return a.data == b.data && a.count == b.count && a.dtype == b.dtype && a.master == b.master;
   };
   if (!table.list || table.uploaded.size() != count_) {
     std::vector<Tensor> named = table.tensors;
@@ -167,11 +213,15 @@ void bind_gradients(nb::module_& module) {
   nb::enum_<Pass>(module, "Pass")
       .value("census", Pass::census)
       .value("multiply", Pass::multiply)
-      .value("unscale", Pass::unscale);
+      .value("unscale", Pass::unscale)
+      .value("refresh", Pass::refresh);
   nb::class_<Gradients>(module, "Gradients")
       .def(nb::init<>())
       .def("clear", &Gradients::clear)
-      .def("put", &Gradients::put)
+      .def("put", [](Gradients& self, std::size_t position,
+                     nb::handle tensor) { return self.put(position, tensor); })
+      .def("collect_pairs", &Gradients::collect_pairs)
+      .def_prop_ro("awaits_write", &Gradients::awaits_write)
       .def("collect", &Gradients::collect)
       .def("present", &Gradients::present)
       .def_prop_ro("devices", &Gradients::devices)

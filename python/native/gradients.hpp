@@ -35,16 +35,23 @@ class Gradients {
   // Forgets the tensors, and makes room for this many.
   void clear(std::size_t count);
   // Whether the kernels can work on the tensor as it is. If so, it is kept at `position`.
-  bool put(std::size_t position, nb::handle tensor);
+  // Its results go to `master`, unless that is None.
+  bool put(std::size_t position, nb::handle tensor, nb::handle master = Py_None);
   // Puts every gradient of these parameter groups. Returns (position, parameter) of the others.
-  nb::list collect(nb::handle groups);
+  // A gradient is only the destination if `sources` has its values, under the parameter's id.
+  nb::list collect(nb::handle groups, const nb::dict& sources);
+  // Puts each tensor with its master. Returns the positions of the others.
+  std::vector<std::size_t> collect_pairs(const nb::list& tensors, const nb::list& masters);
 
   [[nodiscard]] std::vector<int> devices() const;
   // A byte for each position: 1 where there is a gradient.
   [[nodiscard]] nb::bytes present() const;
   [[nodiscard]] bool has_fp16() const { return has_fp16_; }
 
-  // On a GPU, it waits for a census but not for a multiplication.
+  // Some values have still to be written to their masters.
+  [[nodiscard]] bool awaits_write() const { return awaits_write_; }
+
+  // On a GPU it waits, if it takes a census. Once written, masters stand for their tensors.
   Census run(int device, Pass pass, float multiplier, std::uintptr_t stream);
 
 #ifdef SCALEKEEPER_WITH_CUDA
@@ -65,6 +72,7 @@ class Gradients {
 
   std::size_t count_ = 0;
   bool has_fp16_ = false;
+  bool awaits_write_ = false;
   std::map<int, Table> tables_;
   std::vector<nb::object> owners_;
   std::vector<std::string> names_;

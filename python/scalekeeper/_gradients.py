@@ -1,7 +1,7 @@
 """Hands tensors of any kind to the kernels, which take dense ones of three types."""
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from ._native import Evidence, Pass
 from ._shards import Shards, mesh_of
 
 CPU = -1
+# By the id of a master weight: the fp16 values that its gradient is to be made from.
+Sources = dict[int, torch.Tensor]
 # For each gradient its extremes, or nothing if it is missing or all zero.
 Fingerprints = list[list[float]]
 
@@ -31,11 +33,13 @@ class Gradients:
         # Tensors that PyTorch multiplies, as the kernels saw a copy or another rank counts them.
         self._others: list[torch.Tensor] = []
 
-    def collect(self, groups: list[dict[str, Any]], shards: Shards | None) -> None:
+    def collect(
+        self, groups: list[dict[str, Any]], shards: Shards | None, sources: Sources
+    ) -> None:
         counts_plain = shards is None or shards.counts_plain
         self._others = []
         if counts_plain:
-            rest = self.native.collect(groups)
+            rest = self.native.collect(groups, sources)
         else:
             everyone = [parameter for group in groups for parameter in group["params"]]
             self.native.clear(len(everyone))
@@ -43,6 +47,8 @@ class Gradients:
         self.regular = not rest
         for position, parameter in rest:
             gradient: Any = parameter.grad
+            if id(parameter) in sources:
+                gradient.copy_(sources[id(parameter)])
             if mesh_of(gradient) is not None:
                 self._add(
                     position, gradient._local_tensor, shards is None or shards.counts(gradient)
@@ -108,18 +114,20 @@ class Gradients:
         self._others = []
 
 
-def name_parameters(groups: list[dict[str, Any]], known: dict[int, str]) -> list[str]:
+def name_parameter(groups: list[dict[str, Any]], position: int, known: Mapping[int, str]) -> str:
     """From `known`, by id, or else from the optimizer, or else by place and shape."""
-    return [
+    g, n = 0, position
+    while n >= len(groups[g]["params"]):
+        g, n = g + 1, n - len(groups[g]["params"])
+    parameter = groups[g]["params"][n]
+    return (
         known.get(id(parameter))
-        or (group["param_names"][n] if "param_names" in group else None)
+        or (groups[g]["param_names"][n] if "param_names" in groups[g] else None)
         or f"parameter {n} of group {g}, of shape {tuple(parameter.shape)}"
-        for g, group in enumerate(groups)
-        for n, parameter in enumerate(group["params"])
-    ]
+    )
 
 
-def fingerprints(parameters: list[torch.Tensor]) -> Fingerprints:
+def fingerprints(parameters: list[torch.Tensor], sources: Sources) -> Fingerprints:
     def of(gradient: Any) -> list[float]:
         gradient = getattr(gradient, "_local_tensor", gradient)
         if gradient is not None and gradient.layout is not torch.strided:
@@ -129,4 +137,4 @@ def fingerprints(parameters: list[torch.Tensor]) -> Fingerprints:
         extremes: list[float] = torch.stack(gradient.detach().real.aminmax()).tolist()
         return extremes if any(extremes) else []
 
-    return [of(parameter.grad) for parameter in parameters]
+    return [of(sources.get(id(parameter), parameter.grad)) for parameter in parameters]

@@ -6,7 +6,9 @@ from typing import Any, TypeVar
 
 import torch
 
-from ._sums import Sums, widen
+from ._gradients import Gradients, Sources
+from ._native import Pass
+from ._sums import sums_for
 
 ATTRIBUTE = "_scalekeeper_masters"
 Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
@@ -15,7 +17,7 @@ Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
 def use_master_weights(optimizer: Optimizer, model: torch.nn.Module) -> Optimizer:
     """Makes `optimizer` step fp32 copies of its fp16 parameters, and returns it.
 
-    Their `.grad` becomes fp32, so micro-batches are summed in fp32. Under DDP, `model` is the
+    Micro-batches are then summed in fp32. Under DDP, `model` is the
     DistributedDataParallel module.
     """
     if not hasattr(optimizer, ATTRIBUTE):
@@ -41,7 +43,10 @@ class Masters:
         self._optimizer = optimizer
         self._halves: list[torch.Tensor] = []
         self._masters: list[torch.Tensor] = []
-        self._sums = Sums.of(model)
+        self._sums = sums_for(model)
+        self._weights = Gradients()
+        self._buffers: dict[int, torch.Tensor] = {}
+        self._lent_lazily = False
         self._adopt_the_trainable()
         self._stock_zero_grad = optimizer.zero_grad
         optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
@@ -62,34 +67,47 @@ class Masters:
                 key: value.float() if getattr(value, "dtype", None) is torch.float16 else value
                 for key, value in state.pop(half).items()
             }
-        widen(half)
-        if self._sums is not None:
-            self._sums.add(half)
+        self._sums.add(half)
         self.names[id(master)] = self.names.get(id(half), "")
         self._halves.append(half)
         self._masters.append(master)
         return master
 
-    def lend_gradients(self) -> None:
-        if self._sums is not None:
-            self._sums.end_pass()
+    def lend_gradients(self, lazily: bool = False) -> Sources:
+        """`lazily`, fp16 ones are left for the caller to convert, in its pass over them."""
+        self._sums.end_pass()
         self._adopt_the_trainable()  # Some may have been added or unfrozen.
+        self._lent_lazily = lazily
+        sources = {}
         for half, master in zip(self._halves, self._masters, strict=True):
-            master.grad = half.grad
+            gradient = half.grad
+            if gradient is not None and gradient.dtype is torch.float16:
+                if lazily and type(gradient) is torch.Tensor and not gradient.is_sparse:
+                    key = id(master)
+                    if key not in self._buffers:
+                        self._buffers[key] = torch.empty_like(master)
+                    sources[key], gradient = gradient, self._buffers[key]
+                else:
+                    gradient = half.grad = gradient.float()
+            master.grad = gradient
+        return sources
 
     def return_gradients(self) -> None:
+        self._lent_lazily = False
         for master in self._masters:
             master.grad = None
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
-        self.lend_gradients()
-        self._stock_zero_grad(set_to_none)
-        for half, master in zip(self._halves, self._masters, strict=True):
-            half.grad = master.grad
+        self._sums.end_pass()
         self.return_gradients()
+        self._stock_zero_grad(set_to_none)
+        for half in self._halves:
+            if half.grad is not None:
+                half.grad = None if set_to_none else half.grad.detach().zero_()
 
     def _before_step(self, *_: Any) -> None:
-        self.lend_gradients()
+        if not self._lent_lazily:
+            self.lend_gradients()
         self._follow_parameters()
 
     def _after_step(self, *_: Any) -> None:
@@ -99,8 +117,10 @@ class Masters:
     @torch.no_grad()
     def _follow_parameters(self) -> None:
         """Takes up changes made from outside. Those made through `.data` leave no other trace."""
-        for half, master in zip(self._halves, self._masters, strict=True):
-            torch.where(master.half() == half, master, half, out=master)
+        for n in self._weights.native.collect_pairs(self._halves, self._masters):
+            half, master = self._halves[n], self._masters[n]
+            master.copy_(torch.where(master.half() == half, master, half))
+        self._weights.run(Pass.refresh, 1)
 
     @torch.no_grad()
     def _write_parameters(self) -> None:

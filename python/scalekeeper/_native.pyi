@@ -13,6 +13,7 @@ class Pass(enum.Enum):
     census = 0
     multiply = 1
     unscale = 2
+    refresh = 4
 
 class Config:
     scaling: Scaling
@@ -90,9 +91,15 @@ class Scaler:
 class Gradients:
     devices: list[int]
     has_fp16: bool
+    awaits_write: bool
     def clear(self, count: int, /) -> None: ...
     def put(self, position: int, tensor: torch.Tensor, /) -> bool: ...
-    def collect(self, groups: list[dict[str, Any]], /) -> list[tuple[int, torch.Tensor]]: ...
+    def collect(
+        self, groups: list[dict[str, Any]], sources: dict[int, torch.Tensor], /
+    ) -> list[tuple[int, torch.Tensor]]: ...
+    def collect_pairs(
+        self, tensors: list[torch.Tensor], masters: list[torch.Tensor], /
+    ) -> list[int]: ...
     def present(self) -> bytes: ...
     def set_names(self, names: list[str], /) -> None: ...
     def run(

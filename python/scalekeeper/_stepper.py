@@ -1,13 +1,14 @@
 """One optimizer's way through a step: measure, agree, decide, unscale, apply."""
 
 import inspect
+from collections import ChainMap
 from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch.amp.grad_scaler import OptState
 
-from ._gradients import CPU, Gradients, fingerprints, name_parameters
+from ._gradients import CPU, Gradients, Sources, fingerprints, name_parameter
 from ._masters import gradients_lent, masters_of, parameters_of
 from ._native import Evidence, Pass
 from ._ranks import is_distributed
@@ -33,6 +34,7 @@ class Stepper:
         self._fused = getattr(optimizer, "_step_supports_amp_scaling", False) and asks is None
         self._keywords = {"grad_scaler": None} if asks and asks.default is asks.empty else {}
         self._shards: Shards | None = None
+        self._sources: Sources = {}
         self._parameter_count = 0
         # Bit masks of the parameters that have a gradient now, and that have been stepped.
         self._present = self._stepped = 0
@@ -46,12 +48,12 @@ class Stepper:
         """Decides. The gradients are unscaled and clipped, unless a fused optimizer will do it."""
         shared, gradients = self._shared, self._gradients
         if (masters := masters_of(optimizer)) is not None:
-            masters.lend_gradients()
+            self._sources = masters.lend_gradients(lazily=not must_write)
         shards = self._find_shards(optimizer)
         together = shards is not None and bool(
             shards.groups or (shards.has_replicas and not shared.ranks.alone)
         )
-        gradients.collect(optimizer.param_groups, shards)
+        gradients.collect(optimizer.param_groups, shards, self._sources)
         try:
             may_fold = self._fused and gradients.regular and not must_write
             if gradients.native.has_fp16 and not may_fold and not shared.session.unscaled:
@@ -69,11 +71,12 @@ class Stepper:
                     self._stepped = 0
             resident = shared.on_device()
             if resident is not None and resident.index == gpu and self.needs_no_host:
-                self._check_on_device(resident, must_write)
+                self._check_on_device(resident, must_write or gradients.native.awaits_write)
             else:
                 self._check_on_host(optimizer, may_fold, shards if together else None)
         finally:
             gradients.release()
+            self._sources = {}
 
     @property
     def needs_no_host(self) -> bool:
@@ -91,9 +94,9 @@ class Stepper:
         return self._shards
 
     def _prepare_gpu(self, optimizer: torch.optim.Optimizer) -> None:
-        self._gradients.native.set_names(self._names(optimizer))
-        groups = optimizer.param_groups
-        self.device = next(p.device for g in groups for p in g["params"] if p.grad is not None)
+        parameters = parameters_of(optimizer)
+        self._gradients.native.set_names([self._name(optimizer, n) for n in range(len(parameters))])
+        self.device = next(p.device for p in parameters if p.grad is not None)
 
     def _check_on_device(self, resident: Resident, must_write: bool) -> None:
         loss = self._shared.losses.on(resident.device)
@@ -120,9 +123,10 @@ class Stepper:
         if not decision.apply:
             return
         self._clipped = decision.multiplier != (1 if one_pass else 1 / scale)
-        if decision.multiplier == 1:
+        unwritten = gradients.native.awaits_write
+        if decision.multiplier == 1 and not unwritten:
             return
-        if may_fold and decision.multiplier > 2**-126:
+        if may_fold and not unwritten and decision.multiplier > 2**-126:
             device = _first_parameter(optimizer).device
             self._found_inf = torch.zeros((), dtype=torch.float32, device=device)
             self._grad_scale = torch.full_like(self._found_inf, 1 / decision.multiplier)
@@ -140,7 +144,7 @@ class Stepper:
             )
         if shards.has_replicas:
             evidence = ranks.merge_replicas(
-                evidence, self.number, lambda: fingerprints(parameters_of(optimizer))
+                evidence, self.number, lambda: fingerprints(parameters_of(optimizer), self._sources)
             )
         return evidence
 
@@ -156,7 +160,7 @@ class Stepper:
     def probe(self, optimizer: torch.optim.Optimizer) -> dict[torch.device, torch.Tensor]:
         """Whether this rank's gradients are finite now, in the same form. It decides nothing."""
         with gradients_lent(optimizer):
-            self._gradients.collect(optimizer.param_groups, None)
+            self._gradients.collect(optimizer.param_groups, None, {})
             found = self._gradients.run(Pass.census, 1).first_tensor is not None
             self._gradients.release()
         device = _first_parameter(optimizer).device
@@ -167,22 +171,19 @@ class Stepper:
         if not shared.ranks.joining:
             shared.losses.add_to(evidence)
         if (position := evidence.first_tensor) is not None:
-            evidence.set_offender(self._names(optimizer)[position])
+            evidence.set_offender(self._name(optimizer, position))
             if shared.before_reduction and not shared.ranks.joining:
                 finite = torch.stack([x.float() for x in shared.before_reduction]).isfinite()
                 evidence.finite_before_reduction = bool(finite.all())
 
-    def _names(self, optimizer: torch.optim.Optimizer) -> list[str]:
+    def _name(self, optimizer: torch.optim.Optimizer, position: int) -> str:
         masters = masters_of(optimizer)
-        known = self._shared.names | ({} if masters is None else masters.names)
-        return name_parameters(optimizer.param_groups, known)
+        known = ChainMap({} if masters is None else masters.names, self._shared.names)
+        return name_parameter(optimizer.param_groups, position, known)
 
     def _refuse_fp16(self, optimizer: torch.optim.Optimizer) -> None:
-        name = next(
-            name
-            for name, p in zip(self._names(optimizer), parameters_of(optimizer), strict=True)
-            if p.grad is not None and p.grad.dtype is torch.float16
-        )
+        types = [getattr(p.grad, "dtype", None) for p in parameters_of(optimizer)]
+        name = self._name(optimizer, types.index(torch.float16))
         raise ValueError(
             f"{name!r} has fp16 gradients, which would underflow if they were unscaled in place. "
             "Add this line after creating the optimizer: "

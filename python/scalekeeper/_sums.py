@@ -1,19 +1,40 @@
 """Sums the gradients of fp16 parameters in fp32."""
 
 import weakref
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch.nn.parallel import DistributedDataParallel
 
-
-def widen(half: torch.Tensor) -> None:
-    """From here on, autograd keeps the parameter's gradient in fp32."""
-    gradient, half.grad = half.grad, None
-    half.grad_dtype = torch.float32
-    half.grad = None if gradient is None else gradient.float()
+Hook = Callable[[torch.Tensor | None], torch.Tensor | None]
 
 
 class Sums:
+    """A gradient stays in fp16 until a second backward pass adds to it."""
+
+    def add(self, half: torch.Tensor) -> None:
+        half.grad_dtype = None  # Any.
+        # A hook needs this to be true, and outlasts it.
+        trainable = half.requires_grad
+        half.requires_grad_().register_hook(self._hook_for(weakref.ref(half)))  # type: ignore[no-untyped-call]
+        half.requires_grad_(trainable)
+
+    def _hook_for(self, parameter: weakref.ref[Any]) -> Hook:
+        def widen(gradient: torch.Tensor | None) -> torch.Tensor | None:
+            half = parameter()
+            if gradient is None or half is None or half.grad is None:
+                return None
+            half.grad = half.grad.float()
+            return gradient.float() if gradient.is_sparse or half.grad.is_sparse else None
+
+        return widen
+
+    def end_pass(self) -> None:
+        pass
+
+
+class SumsUnderDDP(Sums):
     """DDP takes only gradients of the parameter's type, so it is shown one pass at a time."""
 
     def __init__(self, ddp: DistributedDataParallel) -> None:
@@ -23,16 +44,9 @@ class Sums:
         self._queued_for = -1
         self._unsynced = False
 
-    @staticmethod
-    def of(model: torch.nn.Module) -> "Sums | None":
-        ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
-        return None if ddp is None else _of_module.setdefault(ddp, Sums(ddp))
-
-    def add(self, half: torch.Tensor) -> None:
-        if half.requires_grad:
-            half.grad_dtype = None
-            half.register_hook(self._on_gradient)  # type: ignore[no-untyped-call]
-            self._halves.append(weakref.ref(half))
+    def _hook_for(self, parameter: weakref.ref[Any]) -> Hook:
+        self._halves.append(parameter)
+        return self._on_gradient
 
     def _on_gradient(self, gradient: torch.Tensor | None) -> torch.Tensor | None:
         if not self._aside:
@@ -52,7 +66,7 @@ class Sums:
         for half in (each for ref in self._halves if (each := ref()) is not None):
             earlier = half.grad
             half.grad = earlier.half() if along and earlier is not None else None
-            self._aside.append((half, None if along else earlier))
+            self._aside.append((half, None if along or earlier is None else earlier.float()))
 
     @torch.no_grad()
     def end_pass(self) -> None:
@@ -61,10 +75,13 @@ class Sums:
             return
         aside, self._aside = self._aside, []
         for half, earlier in aside:
-            if half.grad is None:
-                half.grad = earlier
-            else:
-                half.grad = half.grad.float() if earlier is None else earlier.add_(half.grad)
+            if earlier is not None:
+                half.grad = earlier if half.grad is None else earlier.add_(half.grad)
 
 
 _of_module = weakref.WeakKeyDictionary[DistributedDataParallel, Sums]()
+
+
+def sums_for(model: torch.nn.Module) -> Sums:
+    ddp = next((m for m in model.modules() if isinstance(m, DistributedDataParallel)), None)
+    return Sums() if ddp is None else _of_module.setdefault(ddp, SumsUnderDDP(ddp))

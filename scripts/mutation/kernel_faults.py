@@ -28,8 +28,20 @@ KERNEL_FAULTS = [
     (
         "32-bit index of the offender",
         SLICE,
-        "place.index += count;",
-        "SAME if (FAULT) place.index = static_cast<std::uint32_t>(place.index);",
+        "place.index + index}",
+        "(place.index + index) & (FAULT ? 0xffffffffULL : ~0ULL)}",
+    ),
+    (
+        "the offender that is read first is taken for the first",
+        SLICE,
+        "place.precedes(census_.first)",
+        "(FAULT ? !census_.first.known() : SAME)",
+    ),
+    (
+        "a master that is still right is overwritten",
+        LOOPS,
+        "hn::Eq(rounded, value)",
+        "hn::Eq(FAULT ? master : rounded, value)",
     ),
     (
         "32-bit offset",

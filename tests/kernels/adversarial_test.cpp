@@ -11,7 +11,8 @@ namespace scalekeeper::properties {
 namespace {
 
 constexpr std::array dtypes{DType::fp16, DType::bf16, DType::fp32};
-constexpr std::array passes{Pass::census, Pass::multiply, Pass::unscale, Pass::accumulate};
+constexpr std::array passes{Pass::census, Pass::multiply, Pass::unscale, Pass::accumulate,
+                            Pass::refresh};
 
 TensorCase filled(DType dtype, std::size_t count, float magnitude = 1) {
   TensorCase tensor{dtype, std::vector<std::uint32_t>(count)};
@@ -33,7 +34,7 @@ class Adversarial : public OnBackend {
  protected:
   static std::string differs(Pass pass, float multiplier, std::vector<TensorCase> tensors) {
     for (TensorCase& tensor : tensors) {
-      if (pass == Pass::accumulate && !tensor.master) tensor.master = 0.25F;
+      if (reads_masters(pass) && !tensor.master) tensor.master = 0.25F;
     }
     return difference_from_reference(GetParam(), {pass, multiplier, std::move(tensors)});
   }
@@ -94,6 +95,25 @@ TEST_P(Adversarial, OneOffenderAtEveryPositionAroundEachEdge) {
         }
         expect_offender_found(tensor, tensor.bits.size() - 1);
       }
+    }
+  }
+}
+
+TEST_P(Adversarial, TheFirstOfTwoOffendersIsFoundInWhateverOrderTheyAreRead) {
+  TensorCase tensor = filled(DType::fp16, 20'000);
+  for (const std::size_t later : {4096, 8200, 12'288, 19'999}) {
+    tensor.bits[later] = specials(DType::fp16)[0];
+    for (const std::size_t earlier : {700, 4095}) expect_offender_found(tensor, earlier);
+  }
+}
+
+TEST_P(Adversarial, RefreshKeepsAMasterOnlyBesideTheValueThatItRoundsTo) {
+  for (const DType dtype : {DType::fp16, DType::bf16}) {
+    TensorCase tensor{dtype, std::vector<std::uint32_t>(65536)};
+    std::iota(tensor.bits.begin(), tensor.bits.end(), 0U);
+    for (const float master : {0.1F, -1e-9F, 65520.0F, std::bit_cast<float>(0x7fffffff)}) {
+      tensor.master = master;
+      EXPECT_EQ(differs(Pass::refresh, 1, {tensor}), "") << master;
     }
   }
 }

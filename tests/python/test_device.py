@@ -8,7 +8,7 @@ import sys
 import pytest
 import torch
 from helpers import INF, NAN, lone_weight, loss_of, mlp, step_on, step_with, train, weights
-from scalekeeper import GradScaler, TrainingFailed, _gradients, _native
+from scalekeeper import GradScaler, TrainingFailed, _gradients, _native, use_master_weights
 
 EMULATED = hasattr(_native, "stream_waits")
 DEVICE = "cpu" if EMULATED else "cuda"
@@ -152,3 +152,15 @@ class TestOnDevice:
             scaler.step(optimizer)
             scaler.update()
         assert (weight.tolist(), scaler.get_scale()) == ([-6] * 4, 64)
+
+    @pytest.mark.parametrize(("max_norm", "left"), [(None, -4), (1, -2)])
+    def test_master_weights_do_not_wait_either(self, max_norm, left):
+        model = torch.nn.ParameterList([torch.zeros(4, dtype=torch.float16, device=DEVICE)])
+        optimizer = use_master_weights(torch.optim.SGD(model.parameters(), 1, fused=True), model)
+        scaler = GradScaler(DEVICE, 4, max_norm=max_norm)
+        step_on(scaler, optimizer, model[0].sum())
+        with no_waiting():
+            model[0].data.zero_()
+            for factor in (1, 1, INF, 1, 1):
+                step_on(scaler, optimizer, model[0].float().sum() * factor)
+        assert model[0].tolist() == [left] * 4

@@ -114,3 +114,24 @@ def test_parameters_that_are_unfrozen_or_added_later_get_masters():
     for _ in range(100):
         step_on(scaler, optimizer, sum(model).float().sum() * 1e-5)
     assert weights(model).tolist() == pytest.approx([0.999] * 3, abs=3e-4)
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("max_norm", [None, 2])
+@pytest.mark.parametrize("scale", [1, 64])
+def test_every_route_to_the_masters_gives_the_weights_of_fp32(fused, max_norm, scale):
+    results = []
+    for dtype in (torch.float32, torch.float16):
+        ones = torch.ones(2, 3, dtype=dtype)
+        model = torch.nn.ParameterList([ones.clone(), ones.t().clone()])
+        optimizer = use_master_weights(torch.optim.SGD(model.parameters(), 0.1, fused=fused), model)
+        scaler = GradScaler("cpu", scale, growth_interval=100, max_norm=max_norm)
+        # Clipping comes and goes, and so does accumulation.
+        for factors in ([0.25], [4], [4], [0.25], [0.25, 0.125], [0.25]):
+            optimizer.zero_grad()
+            for factor in factors:
+                scaler.scale(sum(p.float().sum() for p in model) * factor).backward()
+            scaler.step(optimizer)
+            scaler.update()
+        results.append(weights(model).half())
+    assert torch.equal(*results)

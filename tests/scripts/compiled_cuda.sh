@@ -10,9 +10,9 @@ for card in "$oldest" sm_90; do
     -I"$source_dir/kernels/include" "$source_dir/kernels/cuda/tensor_list.cu" 2>report
   clean=$(grep -A1 'properties for .*pass_kernel' report |
     grep -c ' 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads')
-  ((clean == 4)) || fail "$card: $(cat report)"
-  # Each of the four kernels has four loads in flight for each of three types.
+  ((clean == 5)) || fail "$card: $(cat report)"
+  # Each of the five kernels has four loads in flight for each of three types.
   loads=$(grep -Ec 'ld\.global\.cg\.v4\.[ub]32' tensor_list.ptx)
-  ((loads >= 48)) || fail "$card has only $loads loads of 16 bytes"
+  ((loads >= 60)) || fail "$card has only $loads loads of 16 bytes"
   grep -Eq 'st\.global\.wb\.v4\.[ub]32' tensor_list.ptx || fail "$card has no store of 16 bytes"
 done

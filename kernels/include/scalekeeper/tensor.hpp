@@ -36,6 +36,17 @@ enum class Pass : std::uint8_t {
   multiply,    // destination = x * m. Takes no census.
   unscale,     // destination = x * m, and takes the census.
   accumulate,  // master += x * m, and takes the census. Every tensor needs a master.
+  // For weights that may have been changed since their masters were: master = x, unless it
+  // already rounds to x. Takes no census, and every tensor needs a master.
+  refresh,
 };
+
+[[nodiscard]] SCALEKEEPER_HD constexpr bool takes_census(Pass pass) {
+  return pass != Pass::multiply && pass != Pass::refresh;
+}
+
+[[nodiscard]] SCALEKEEPER_HD constexpr bool reads_masters(Pass pass) {
+  return pass == Pass::accumulate || pass == Pass::refresh;
+}
 
 }  // namespace scalekeeper
