@@ -37,7 +37,7 @@ Census run(Pass pass, Tensors tensors, float multiplier) {
       float result = value * multiplier;
       if (pass == Pass::accumulate) result += scalar::load(DType::fp32, destination, i);
       if (pass == Pass::refresh) {
-        const float master = tensor.master[i];
+        const float master = scalar::load(DType::fp32, destination, i);
         const float rounded = scalar::widen(tensor.dtype, scalar::narrow(tensor.dtype, master));
         result = rounded == value ? master : value;
       }

@@ -99,7 +99,7 @@ const char* match_rest(const char* at, [[maybe_unused]] const char* end,
 
 Matcher::Matcher() {
   const auto add = [&](const Format& format, auto* match) {
-    const std::uint32_t head = head_at(format.pattern.data());
+    const std::uint32_t head = head_at(&format.pattern.front());
     std::uint8_t& bucket = bucket_of_[slot_of(head)];
     if (bucket == 0) {
       bucket = static_cast<std::uint8_t>(buckets_.size());

@@ -120,7 +120,7 @@ nb::list Gradients::collect(nb::handle groups, const nb::dict& sources) {
     for (const nb::handle parameter : nb::object(group["params"])) {
       const nb::object gradient = nb::getattr(parameter, torch().grad);
       const nb::handle source =
-          sources.size() == 0
+          sources.empty()
               ? nullptr
               : PyDict_GetItem(sources.ptr(), nb::steal(PyLong_FromVoidPtr(parameter.ptr())).ptr());
       if (!gradient.is_none() &&

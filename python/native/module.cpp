@@ -113,8 +113,8 @@ void bind_outcomes(nb::module_& module) {
         }
       },
       failed.ptr());
-  nb::exception<CheckpointError>(module, "CheckpointError",
-                                 PyExc_ValueError);  // NOLINT(*-unused-raii,*-keyword-missing)
+  // NOLINTNEXTLINE(*-unused-raii,*-keyword-missing)
+  nb::exception<CheckpointError>(module, "CheckpointError", PyExc_ValueError);
 }
 
 void bind_scaler(nb::module_& module) {

@@ -15,8 +15,8 @@ namespace {
 using Address = std::uintptr_t;
 
 float* floats_at(Address address) {
-  return reinterpret_cast<float*>(address);
-}  // NOLINT(*-no-int-to-ptr)
+  return reinterpret_cast<float*>(address);  // NOLINT(*-no-int-to-ptr)
+}
 
 class Resident : public Inbox {
  public:

@@ -38,7 +38,7 @@ def _configured(base: _native.Config, settings: dict[str, Any]) -> _native.Confi
     return config
 
 
-class GradScaler(PrivateNames, torch.amp.GradScaler, Joinable):
+class GradScaler(PrivateNames, Joinable):
     """A replacement for `torch.amp.GradScaler`. docs/python.md describes it in full.
 
     Giving `growth_factor`, `backoff_factor`, `growth_interval` or `hysteresis` selects the classic
@@ -170,8 +170,9 @@ class GradScaler(PrivateNames, torch.amp.GradScaler, Joinable):
         if new_scale is not None:
             shared.set_scale(float(new_scale))
         if held and ((ratio := self._scale / before).is_cuda or ratio != 1):
-            for gradient in held:
-                gradient.mul_(ratio.to(gradient.device))
+            with torch.no_grad():
+                for gradient in held:
+                    gradient.mul_(ratio.to(gradient.device))
         if new_scale is None and steppers and steppers[0].gpu is not None:
             self._move_to_device(steppers[0].gpu, steppers[0].device)
 
@@ -185,7 +186,7 @@ class GradScaler(PrivateNames, torch.amp.GradScaler, Joinable):
             if stepper.stage is OptState.READY:
                 with gradients_lent(optimizer) as parameters:
                     held |= {id(p.grad): p.grad for p in parameters if p.grad is not None}
-        return [gradient.detach() for key, gradient in held.items() if key not in taken]
+        return [gradient for key, gradient in held.items() if key not in taken]
 
     def _clip_unchecked(self, optimizer: torch.optim.Optimizer) -> None:
         if (max_norm := self._settings["max_norm"]) is not None:

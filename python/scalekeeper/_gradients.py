@@ -8,7 +8,7 @@ import torch
 
 from . import _native
 from ._native import Evidence, Pass
-from ._shards import Shards, mesh_of
+from ._shards import Shards, mesh_of, sum_of_parts
 
 CPU = -1
 # By the id of a master weight: the fp16 values that its gradient is to be made from.
@@ -50,6 +50,9 @@ class Gradients:
             if id(parameter) in sources:
                 gradient.copy_(sources[id(parameter)])
             if mesh_of(gradient) is not None:
+                if (summed := sum_of_parts(gradient)) is not None:
+                    self._others.append(gradient._local_tensor.detach())
+                    gradient = summed
                 self._add(
                     position, gradient._local_tensor, shards is None or shards.counts(gradient)
                 )

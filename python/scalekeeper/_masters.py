@@ -1,14 +1,16 @@
 """fp32 master weights for fp16 parameters."""
 
 import contextlib
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
 
 from ._gradients import Gradients, Sources
 from ._native import Pass
-from ._sums import sums_for
+from ._shards import mesh_of
+from ._sums import Sums, sums_for
 
 ATTRIBUTE = "_scalekeeper_masters"
 Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
@@ -20,8 +22,19 @@ def use_master_weights(optimizer: Optimizer, model: torch.nn.Module) -> Optimize
     Micro-batches are then summed in fp32. Under DDP, `model` is the
     DistributedDataParallel module.
     """
-    if not hasattr(optimizer, ATTRIBUTE):
-        setattr(optimizer, ATTRIBUTE, Masters(optimizer, model))
+    if any(isinstance(member, torch.optim.Optimizer) for member in vars(optimizer).values()):
+        raise ValueError(
+            f"{type(optimizer).__name__} steps through another optimizer, which would not see the "
+            "master weights. Use a plain optimizer, or call use_master_weights before wrapping it."
+        )
+    if any(mesh_of(p) is not None and p.dtype is torch.float16 for p in parameters_of(optimizer)):
+        raise ValueError(
+            "use_master_weights does not take DTensors. Keep the parameters in fp32, and give "
+            "FSDP2 MixedPrecisionPolicy(param_dtype=torch.float16)."
+        )
+    if (masters := masters_of(optimizer)) is None:
+        setattr(optimizer, ATTRIBUTE, masters := Masters(optimizer))
+    masters.serve(model)
     return optimizer
 
 
@@ -35,25 +48,39 @@ def _places(optimizer: torch.optim.Optimizer) -> Iterator[tuple[list[torch.Tenso
             yield group["params"], n
 
 
+def _refuse_copy() -> None:
+    raise TypeError(
+        "a copy of this optimizer would lose the link between its master weights and the model; "
+        "copy or save its state_dict() instead"
+    )
+
+
 class Masters:
     """The model keeps the gradients, and lends them to the masters for each step."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, model: torch.nn.Module) -> None:
-        self.names = {id(parameter): name for name, parameter in model.named_parameters()}
-        self._optimizer = optimizer
+    def __init__(self, optimizer: torch.optim.Optimizer) -> None:
+        self.names: dict[int, str] = {}
+        self._optimizer = weakref.proxy(optimizer)
         self._halves: list[torch.Tensor] = []
         self._masters: list[torch.Tensor] = []
-        self._sums = sums_for(model)
+        self._sums = Sums()
         self._weights = Gradients()
         self._buffers: dict[int, torch.Tensor] = {}
         self._lent_lazily = False
-        self._adopt_the_trainable()
-        self._stock_zero_grad = optimizer.zero_grad
-        optimizer.zero_grad = self._zero_grad  # type: ignore[method-assign]
+        self._stock_zero_grad = weakref.WeakMethod(optimizer.zero_grad)
+        vars(optimizer).update(zero_grad=self._zero_grad, __getstate__=_refuse_copy)
         optimizer.register_step_pre_hook(self._before_step)
         optimizer.register_step_post_hook(self._after_step)
         optimizer.register_state_dict_post_hook(self._save)
         optimizer.register_load_state_dict_pre_hook(self._load)
+
+    def serve(self, model: torch.nn.Module) -> None:
+        self.names |= {id(parameter): name for name, parameter in model.named_parameters()}
+        self._sums.end_pass()
+        self._sums = sums_for(model)
+        for half in self._halves:
+            self._sums.add(half)
+        self._adopt_the_trainable()
 
     def _adopt_the_trainable(self) -> None:
         for parameters, n in _places(self._optimizer):
@@ -81,14 +108,17 @@ class Masters:
         sources = {}
         for half, master in zip(self._halves, self._masters, strict=True):
             gradient = half.grad
-            if gradient is not None and gradient.dtype is torch.float16:
-                if lazily and type(gradient) is torch.Tensor and not gradient.is_sparse:
-                    key = id(master)
-                    if key not in self._buffers:
-                        self._buffers[key] = torch.empty_like(master)
-                    sources[key], gradient = gradient, self._buffers[key]
-                else:
-                    gradient = half.grad = gradient.float()
+            if gradient is None:
+                pass
+            elif gradient.is_sparse:
+                gradient = half.grad = gradient.float()
+            elif lazily and gradient.dtype is torch.float16:
+                key = id(master)
+                if key not in self._buffers:
+                    self._buffers[key] = torch.empty_like(master)
+                sources[key], gradient = gradient, self._buffers[key]
+            elif gradient.dtype is torch.float16 or gradient.stride() != master.stride():
+                gradient = half.grad = torch.empty_like(master).copy_(gradient)
             master.grad = gradient
         return sources
 
@@ -100,15 +130,29 @@ class Masters:
     def _zero_grad(self, set_to_none: bool = True) -> None:
         self._sums.end_pass()
         self.return_gradients()
-        self._stock_zero_grad(set_to_none)
+        self._stock_zero_grad()(set_to_none)  # type: ignore[misc]
         for half in self._halves:
             if half.grad is not None:
                 half.grad = None if set_to_none else half.grad.detach().zero_()
 
-    def _before_step(self, *_: Any) -> None:
+    def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if not self._lent_lazily:
             self.lend_gradients()
         self._follow_parameters()
+        if kwargs.get("closure") is not None:
+            return args, kwargs | {"closure": self._around(kwargs["closure"])}
+        if len(args) > 1 and callable(args[1]):
+            return (args[0], self._around(args[1]), *args[2:]), kwargs
+        return None
+
+    def _around(self, closure: Callable[[], Any]) -> Callable[[], Any]:
+        def evaluate() -> Any:
+            self._write_parameters()
+            loss = closure()
+            self.lend_gradients()
+            return loss
+
+        return evaluate
 
     def _after_step(self, *_: Any) -> None:
         self._write_parameters()

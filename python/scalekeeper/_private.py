@@ -8,12 +8,11 @@ import torch
 from ._shared import Shared
 from ._stepper import Stepper
 
-FoundInf = dict[torch.device, torch.Tensor]
+FoundInf = dict[Any, torch.Tensor]  # By device.
 
 
-class PrivateNames:
+class PrivateNames(torch.amp.GradScaler):
     _shared: Shared
-    _enabled: bool
     _steppers: MutableMapping[torch.optim.Optimizer, Stepper]
 
     def _stepper(self, optimizer: torch.optim.Optimizer) -> Stepper:
@@ -35,7 +34,7 @@ class PrivateNames:
         return self._shared.on_host().scaler.clean_steps
 
     @property
-    def _growth_tracker(self) -> torch.Tensor:
+    def _growth_tracker(self) -> torch.Tensor:  # type: ignore[override]
         return torch.tensor(self._get_growth_tracker(), dtype=torch.int32, device=self._shared.home)
 
     def _found_inf_per_device(self, optimizer: torch.optim.Optimizer) -> FoundInf:
@@ -45,7 +44,7 @@ class PrivateNames:
         return self._stepper(optimizer).probe(optimizer)
 
     @property
-    def _per_optimizer_states(self) -> dict[int, dict[str, Any]]:
+    def _per_optimizer_states(self) -> dict[int, dict[str, Any]]:  # type: ignore[override]
         return _States(
             (id(key), {"stage": each.stage, "found_inf_per_device": each.found_inf(key)})
             for key, each in self._steppers.items()

@@ -1,6 +1,7 @@
 """Makes the ranks of a job take the same decisions."""
 
 import enum
+import itertools
 import json
 from collections.abc import Callable
 from typing import Any, Literal
@@ -70,6 +71,7 @@ class Ranks:
         self.joining = False  # Some ranks may have run out of inputs, and cannot be asked.
         self.group = group or None
         self._meeting: _meeting.Meeting | None = None
+        self.serials = itertools.count()
         self._likeness: dict[int, Likeness] = {}
         session.speaks = session.speaks or self.alone
 
@@ -81,21 +83,28 @@ class Ranks:
         return evidence
 
     def merge_replicas(
-        self, evidence: Evidence, optimizer: int, fingerprints: Callable[[], Fingerprints]
+        self,
+        evidence: Evidence,
+        optimizer: int,
+        serial: int,
+        fingerprints: Callable[[], Fingerprints],
     ) -> Evidence:
-        """Replicas agree on the gradients. Their losses differ, which matters only on a skip."""
+        """Replicas agree on the gradients. Their losses differ, which matters only on a skip.
+
+        An optimizer's number may be reused, sooner on one rank than another. Its serial is not.
+        """
         scaler = self._session.scaler
         if self.alone or self.joining:
             return evidence
-        known = self._likeness.setdefault(optimizer, Likeness.UNKNOWN)
+        known = self._likeness.setdefault(serial, Likeness.UNKNOWN)
         if known is Likeness.SAME and not scaler.would_skip(optimizer, evidence):
             return evidence
         evidence.loss_excused = scaler.loss_excused
         prints = fingerprints() if known is Likeness.UNKNOWN else []
-        likeness, merged = self._meet(f"check {optimizer}", evidence, prints)
+        likeness, merged = self._meet(f"check {serial}", evidence, prints)
         if known is Likeness.UNKNOWN:
-            self._likeness[optimizer] = likeness
-        if self._likeness[optimizer] is Likeness.SEPARATE:
+            self._likeness[serial] = likeness
+        if self._likeness[serial] is Likeness.SEPARATE:
             merged.norm = evidence.norm
         return merged
 

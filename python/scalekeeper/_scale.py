@@ -6,7 +6,7 @@ HOST = torch.device("cpu")
 
 
 def capturing() -> bool:
-    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()  # type: ignore[no-untyped-call]
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
 
 
 class ScaleTensors:

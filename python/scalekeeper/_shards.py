@@ -11,6 +11,17 @@ def mesh_of(tensor: torch.Tensor) -> Any:
     return getattr(tensor, "device_mesh", None)
 
 
+def sum_of_parts(gradient: Any) -> Any:
+    """A reduced copy of a DTensor whose ranks hold terms of a sum. None for any other."""
+    if not any(way.is_partial() for way in gradient.placements):
+        return None
+    from torch.distributed.tensor import Replicate  # Slow to import.
+
+    ways = [Replicate() if way.is_partial() else way for way in gradient.placements]
+    summed = gradient.detach().redistribute(placements=ways)
+    return summed.clone()  # Over one rank, it would still be the gradient's own memory.
+
+
 def _ranks_of(mesh: Any) -> frozenset[int]:
     return frozenset(mesh.mesh.flatten().tolist())
 

@@ -24,6 +24,7 @@ def _first_parameter(optimizer: torch.optim.Optimizer) -> torch.Tensor:
 class Stepper:
     def __init__(self, shared: Shared, number: int, optimizer: torch.optim.Optimizer) -> None:
         self.number = number
+        self._serial = next(shared.ranks.serials)
         self.stage = OptState.READY
         self.gpu: int | None = None  # Where the next step could run without the host.
         self.device = torch.device("cpu")
@@ -80,7 +81,7 @@ class Stepper:
 
     @property
     def needs_no_host(self) -> bool:
-        """A fused optimizer that is told to skip a parameter's first step leaves its state unset."""
+        """A fused optimizer that skips a parameter's first step leaves its state unset."""
         return self.gpu is not None and not self._present & ~self._stepped
 
     def _find_shards(self, optimizer: torch.optim.Optimizer) -> Shards | None:
@@ -144,7 +145,10 @@ class Stepper:
             )
         if shards.has_replicas:
             evidence = ranks.merge_replicas(
-                evidence, self.number, lambda: fingerprints(parameters_of(optimizer), self._sources)
+                evidence,
+                self.number,
+                self._serial,
+                lambda: fingerprints(parameters_of(optimizer), self._sources),
             )
         return evidence
 

@@ -135,3 +135,49 @@ def test_every_route_to_the_masters_gives_the_weights_of_fp32(fused, max_norm, s
             scaler.update()
         results.append(weights(model).half())
     assert torch.equal(*results)
+
+
+def test_sparse_gradients_are_summed_in_fp32_too():
+    table = torch.nn.Embedding(3, 1, sparse=True, _weight=torch.zeros(3, 1)).half()
+    optimizer = use_master_weights(torch.optim.SGD(table.parameters(), 1), table)
+    scaler = GradScaler("cpu", 2**15)
+    for _ in range(5):
+        scaler.scale(table(torch.tensor([1])).float().sum()).backward()
+    scaler.step(optimizer)
+    assert table.weight.flatten().tolist() == [0, -5, 0]
+
+
+@pytest.mark.parametrize("kind", [torch.optim.SGD, torch.optim.LBFGS])
+def test_a_closure_sees_the_weights_and_its_gradients_reach_the_masters(kind):
+    model, _ = one_half_weight(lr=1)
+    optimizer = use_master_weights(kind(model.parameters(), lr=0.5), model)
+
+    def closure():
+        optimizer.zero_grad()
+        (loss := (model.weight.float() - 3).square().sum()).backward()
+        return loss
+
+    optimizer.step(closure)
+    assert model.weight.item() == pytest.approx(3, abs=0.01)
+
+
+def test_gradients_take_the_layout_of_their_masters():
+    model = torch.nn.Conv2d(2, 1, 2, bias=False).half().requires_grad_()
+    torch.nn.init.zeros_(model.weight)
+    optimizer = use_master_weights(torch.optim.SGD(model.parameters(), 1, fused=True), model)
+    model.to(memory_format=torch.channels_last)
+    scaler, slope = GradScaler("cpu", 2), torch.arange(8.0).view(1, 2, 2, 2)
+    scaler.scale((model.weight * slope).sum()).backward()
+    scaler.unscale_(optimizer)
+    scaler.step(optimizer)
+    assert torch.equal(model.weight.float(), -slope)
+
+
+def test_what_would_cut_the_masters_off_from_the_model_is_refused():
+    model, optimizer = one_half_weight(lr=1)
+    with pytest.raises(TypeError, match="state_dict"):
+        copy.deepcopy((model, optimizer))
+    outer = torch.optim.SGD(model.parameters(), 1)
+    outer.inner = torch.optim.SGD(model.parameters(), 1)
+    with pytest.raises(ValueError, match="steps through another optimizer"):
+        use_master_weights(outer, model)

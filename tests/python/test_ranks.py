@@ -1,13 +1,11 @@
 """Real processes, on gloo over loopback."""
 
-import contextlib
 import logging
 import logging.handlers
 from datetime import timedelta
 from unittest import mock
 
 import pytest
-import scalekeeper
 import torch
 import torch.distributed as dist
 from helpers import INF, NAN, loss_of, mlp, on_ranks, snippet, step_on, train, weights
@@ -188,46 +186,6 @@ def test_an_overflow_in_a_watched_hook_is_told_apart():
     assert on_ranks(2, reduced_in_fp16) == ["reduction_overflow"] * 2
 
 
-def masters_under_ddp(rank, synced):
-    model, scaler = DistributedDataParallel(mlp().half()), GradScaler("cpu", 256, max_scale=256)
-    optimizer = scalekeeper.use_master_weights(torch.optim.SGD(model.parameters(), 0.01), model)
-    for step in range(5):
-        model.zero_grad()
-        for micro in range(3):
-            with contextlib.nullcontext() if synced or micro == 2 else model.no_sync():
-                scaler.scale(loss_of(model, 100 * rank + 10 * step + micro)).backward()
-        scaler.step(optimizer)
-        scaler.update()
-    return weights(model)
-
-
-def test_master_weights_average_every_micro_batch_with_or_without_no_sync():
-    results = on_ranks(2, masters_under_ddp, True) + on_ranks(2, masters_under_ddp, False)
-    assert torch.equal(results[0], results[1])
-    assert torch.equal(results[2], results[3])
-    torch.testing.assert_close(results[0], results[2], atol=1e-3, rtol=0)
-
-
-def masters_with_uneven_inputs(rank):
-    model = DistributedDataParallel(mlp().half(), find_unused_parameters=True)
-    optimizer = scalekeeper.use_master_weights(torch.optim.SGD(model.parameters(), 0.01), model)
-    scaler = GradScaler("cpu", 256)
-    with Join([model, scaler]):
-        for step in range(2 + 3 * rank):
-            optimizer.zero_grad()
-            with model.no_sync():
-                scaler.scale(loss_of(model, step)).backward()
-            scaler.scale(loss_of(model, rank)).backward()
-            scaler.step(optimizer)
-            scaler.update()
-    return weights(model).tolist()
-
-
-def test_master_weights_add_no_collective_that_a_joined_rank_would_miss():
-    first, second = on_ranks(2, masters_with_uneven_inputs)
-    assert first == second != weights(mlp().half()).tolist()
-
-
 def a_parameter_outside_ddp(rank, own_optimizer):
     model, local = DistributedDataParallel(mlp()), torch.nn.Parameter(torch.zeros(1))
     groups = [[local], model.parameters()] if own_optimizer else [[local, *model.parameters()]]
@@ -291,3 +249,18 @@ def test_each_value_counts_once_whatever_the_meshes():
         "copies of a mesh": (2, True),
     }
     assert on_ranks(4, on_meshes) == [expected] * 4
+
+
+def terms_of_a_sum(rank):
+    from torch.distributed.tensor import DTensor, Partial, Replicate
+
+    mesh = dist.init_device_mesh("cpu", (2,))
+    weight = torch.nn.Parameter(DTensor.from_local(torch.zeros(1), mesh, [Replicate()]))
+    weight.grad = DTensor.from_local(torch.tensor([12.0 + 4 * rank]), mesh, [Partial()])
+    scaler = GradScaler("cpu", 4, max_norm=1)
+    scaler.step(torch.optim.SGD([weight], 1))
+    return scaler.last_step.grad_norm, weight.full_tensor().item()
+
+
+def test_partial_gradients_are_measured_by_their_sum():
+    assert on_ranks(2, terms_of_a_sum) == [(7, pytest.approx(-1))] * 2

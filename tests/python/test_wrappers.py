@@ -59,3 +59,14 @@ def test_gradients_that_are_held_across_another_optimizers_updates_follow_the_sc
         step_on(scaler, often, fast.sum())
     scaler.step(rarely)
     assert slow.tolist() == fast.tolist() == [-3] * 4
+
+
+def test_held_gradients_follow_the_scale_when_they_are_sparse():
+    table = torch.nn.Embedding(1, 1, sparse=True, _weight=torch.zeros(1, 1))
+    rarely, (fast, often) = torch.optim.SGD(table.parameters(), 1), lone_weight()
+    scaler = GradScaler("cpu", 1, growth_interval=1)
+    step_on(scaler, rarely, table(torch.tensor([0])).sum() * 0)
+    scaler.scale(table(torch.tensor([0])).sum()).backward()
+    step_on(scaler, often, fast.sum())
+    scaler.step(rarely)
+    assert table.weight.item() == -1
