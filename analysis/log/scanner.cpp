@@ -78,8 +78,10 @@ class LineEvents {
   void add_figures(const Matcher::Match& match, const Event& found) {
     const Format& format = *match.format;
     if (evaluating_) return;
-    if (&format == leader_ && found.has(Field::step)) flush();
-    if (leader_ == nullptr && found.has(Field::step)) leader_ = &format;
+    if (found.has(Field::step)) {
+      if (leader_ != nullptr && leader_ == &format) flush();
+      if (leader_ == nullptr) leader_ = &format;
+    }
     // The first of each stands, as later ones are running means or parts. A bad loss always does.
     if (found.has(Field::loss) &&
         (!record_.has(Field::loss) || !std::isfinite(found[Field::loss]))) {
