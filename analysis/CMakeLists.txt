@@ -8,6 +8,7 @@ scalekeeper_library(
   log/diagnosis.cpp
   log/explain.cpp
   log/follower.cpp
+  log/follower_records.cpp
   log/pattern.cpp
   log/printed_config.cpp
   log/scanner.cpp

@@ -11,7 +11,6 @@
 namespace scalekeeper::analysis {
 namespace {
 
-const auto patience = static_cast<std::uint64_t>(Config{}.patience);
 // In 183 healthy public runs, no burst after the start was longer.
 constexpr std::uint64_t normal_burst = 3;
 constexpr std::uint64_t fewest_losses = 4;

@@ -9,9 +9,12 @@
 #include "analysis/log/position.hpp"
 #include "analysis/log/samples.hpp"
 #include "analysis/log/tally.hpp"
+#include "scalekeeper/config.hpp"
 #include "scalekeeper/report.hpp"
 
 namespace scalekeeper::analysis {
+
+inline constexpr auto patience = static_cast<std::uint64_t>(Config{}.patience);
 
 // Things of one kind, from the first to the last.
 struct Span {

@@ -19,8 +19,7 @@ Optimizer = TypeVar("Optimizer", bound=torch.optim.Optimizer)
 def use_master_weights(optimizer: Optimizer, model: torch.nn.Module) -> Optimizer:
     """Makes `optimizer` step fp32 copies of its fp16 parameters, and returns it.
 
-    Micro-batches are then summed in fp32. Under DDP, `model` is the
-    DistributedDataParallel module.
+    Micro-batches are then summed in fp32. Under DDP, `model` is the DistributedDataParallel module.
     """
     if any(isinstance(member, torch.optim.Optimizer) for member in vars(optimizer).values()):
         raise ValueError(
