@@ -6,7 +6,7 @@ find_package(nanobind CONFIG REQUIRED)
 # The extension links no part of PyTorch, so one build serves all its versions.
 function(extension name)
   nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN scalekeeper
-                      native/gradients.cpp native/module.cpp ${ARGN})
+                      native/gradients.cpp native/module.cpp native/view.cpp ${ARGN})
   scalekeeper_target(${name})
   target_compile_definitions(${name} PRIVATE SCALEKEEPER_MODULE=${name})
   target_link_libraries(${name} PRIVATE scalekeeper::scalekeeper)

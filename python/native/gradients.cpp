@@ -10,78 +10,6 @@
 #include "scalekeeper/kernels.hpp"
 
 namespace scalekeeper::python {
-namespace {
-
-// Looked up once, and never released.
-struct Torch {
-  static nb::handle name(const char* text) { return PyUnicode_InternFromString(text); }
-  static nb::handle member(const char* text) {
-    return nb::object(nb::module_::import_("torch").attr(text)).release();
-  }
-
-  nb::handle tensor = member("Tensor");
-  nb::handle parameter = nb::object(member("nn").attr("Parameter")).release();
-  nb::handle strided = member("strided");
-  nb::handle float32 = member("float32");
-  nb::handle float16 = member("float16");
-  nb::handle bfloat16 = member("bfloat16");
-  nb::handle grad = name("grad");
-  nb::handle dtype = name("dtype");
-  nb::handle layout = name("layout");
-  nb::handle is_cpu = name("is_cpu");
-  nb::handle is_contiguous = name("is_contiguous");
-  nb::handle data_ptr = name("data_ptr");
-  nb::handle numel = name("numel");
-};
-
-const Torch& torch() {
-  static const Torch looked_up;
-  return looked_up;
-}
-
-nb::object call(nb::handle object, nb::handle method) {
-  PyObject* result = PyObject_CallMethodNoArgs(object.ptr(), method.ptr());
-  if (result == nullptr) throw nb::python_error();
-  return nb::steal(result);
-}
-
-// Nothing for a device that this build cannot serve.
-std::optional<int> device_of(nb::handle tensor) {
-#ifdef SCALEKEEPER_EMULATED_CUDA
-  if (nb::getattr(tensor, torch().is_cpu).is(Py_True)) return 0;
-#else
-  if (nb::getattr(tensor, torch().is_cpu).is(Py_True)) return cpu_device;
-#endif
-#ifdef SCALEKEEPER_WITH_CUDA
-  if (tensor.attr("is_cuda").is(Py_True)) return nb::cast<int>(tensor.attr("get_device")());
-#endif
-  return std::nullopt;
-}
-
-struct View {
-  Tensor tensor;
-  int device;
-};
-
-// Nothing if the kernels cannot work on the tensor as it is.
-std::optional<View> view_of(nb::handle tensor) {
-  const Torch& names = torch();
-  const bool plain = tensor.type().is(names.tensor) || tensor.type().is(names.parameter);
-  if (!plain || !nb::getattr(tensor, names.layout).is(names.strided)) return std::nullopt;
-  const nb::object dtype = nb::getattr(tensor, names.dtype);
-  if (!dtype.is(names.float32) && !dtype.is(names.float16) && !dtype.is(names.bfloat16))
-    return std::nullopt;
-  const std::optional<int> device = device_of(tensor);
-  if (!device || !call(tensor, names.is_contiguous).is(Py_True)) return std::nullopt;
-  return View{{.data = PyLong_AsVoidPtr(call(tensor, names.data_ptr).ptr()),
-               .count = nb::cast<std::size_t>(call(tensor, names.numel)),
-               .dtype = dtype.is(names.float32)   ? DType::fp32
-                        : dtype.is(names.float16) ? DType::fp16
-                                                  : DType::bf16},
-              *device};
-}
-
-}  // namespace
 
 void Gradients::clear(std::size_t count) {
   count_ = count;
@@ -91,16 +19,11 @@ void Gradients::clear(std::size_t count) {
 }
 
 bool Gradients::put(std::size_t position, nb::handle tensor, nb::handle master) {
-  std::optional<View> view = view_of(tensor);
+  const std::optional<View> view = view_of(tensor, master);
   if (!view) return false;
   if (master.is_none()) {
     has_fp16_ = has_fp16_ || view->tensor.dtype == DType::fp16;
   } else {
-    const std::optional<View> wide = view_of(master);
-    if (!wide || wide->device != view->device || wide->tensor.count != view->tensor.count ||
-        wide->tensor.dtype != DType::fp32)
-      return false;
-    view->tensor.master = static_cast<float*>(wide->tensor.data);
     awaits_write_ = true;
     owners_.push_back(nb::borrow(master));
   }
@@ -112,13 +35,14 @@ bool Gradients::put(std::size_t position, nb::handle tensor, nb::handle master) 
 }
 
 nb::list Gradients::collect(nb::handle groups, const nb::dict& sources) {
+  static const nb::handle grad = PyUnicode_InternFromString("grad");
   std::size_t position = 0;
   for (const nb::handle group : groups) position += nb::len(nb::object(group["params"]));
   clear(std::exchange(position, 0));
   nb::list others;
   for (const nb::handle group : groups) {
     for (const nb::handle parameter : nb::object(group["params"])) {
-      const nb::object gradient = nb::getattr(parameter, torch().grad);
+      const nb::object gradient = nb::getattr(parameter, grad);
       const nb::handle source =
           sources.empty()
               ? nullptr

@@ -1,4 +1,4 @@
-// PyTorch's tensors as the kernels' views. They are read through Python's own attributes.
+// Lists of PyTorch's tensors, by device, for the kernels to run over.
 #pragma once
 
 #include <nanobind/nanobind.h>
@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "python/native/view.hpp"
 #include "scalekeeper/evidence.hpp"
 
 #ifdef SCALEKEEPER_WITH_CUDA
@@ -16,10 +17,6 @@
 #endif
 
 namespace scalekeeper::python {
-
-namespace nb = nanobind;
-
-inline constexpr int cpu_device = -1;
 
 // One optimizer's gradients. Each has its parameter's position, with a count of 0 where there is
 // none or it lives on another device.

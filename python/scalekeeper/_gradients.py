@@ -70,16 +70,12 @@ class Gradients:
 
     def _add(self, position: int, tensor: torch.Tensor, counted: bool) -> None:
         tensor = tensor.detach()
-        if counted and self.native.put(position, tensor):
-            return
         if tensor.is_sparse:
             # Entries with the same index overflow only in their sum.
             written, measured = tensor._values(), tensor.coalesce()._values().clone()
         else:
             written = measured = tensor if tensor.layout is torch.strided else tensor.values()
-            # Such as channels_last, which is contiguous in another order.
-            order = sorted(range(written.dim()), key=written.stride, reverse=True)
-            if counted and self.native.put(position, written.permute(order)):
+            if counted and self.native.put(position, written):
                 return
         self._others.append(written)
         if not counted:

@@ -65,7 +65,7 @@ class Masters:
         self._sums = Sums()
         self._weights = Gradients()
         self._buffers: dict[int, torch.Tensor] = {}
-        self._lent_lazily = False
+        self._lent = self._lent_lazily = False
         self._stock_zero_grad = weakref.WeakMethod(optimizer.zero_grad)
         vars(optimizer).update(zero_grad=self._zero_grad, __getstate__=_refuse_copy)
         optimizer.register_step_pre_hook(self._before_step)
@@ -82,9 +82,11 @@ class Masters:
         self._adopt_the_trainable()
 
     def _adopt_the_trainable(self) -> None:
-        for parameters, n in _places(self._optimizer):
-            if parameters[n].dtype is torch.float16 and parameters[n].requires_grad:
-                parameters[n] = self._adopt(parameters[n])
+        fp16 = torch.float16
+        for group in self._optimizer.param_groups:
+            for n, parameter in enumerate(group["params"]):
+                if parameter.dtype is fp16 and parameter.requires_grad:
+                    group["params"][n] = self._adopt(parameter)
 
     def _adopt(self, half: torch.Tensor) -> torch.Tensor:
         master, state = torch.nn.Parameter(half.detach().float()), self._optimizer.state
@@ -103,28 +105,28 @@ class Masters:
         """`lazily`, fp16 ones are left for the caller to convert, in its pass over them."""
         self._sums.end_pass()
         self._adopt_the_trainable()  # Some may have been added or unfrozen.
-        self._lent_lazily = lazily
-        sources = {}
+        self._lent, self._lent_lazily = True, lazily
+        sources, buffers, fp16 = {}, self._buffers, torch.float16
         for half, master in zip(self._halves, self._masters, strict=True):
             gradient = half.grad
             if gradient is None:
                 pass
             elif gradient.is_sparse:
                 gradient = half.grad = gradient.float()
-            elif lazily and gradient.dtype is torch.float16:
-                key = id(master)
-                if key not in self._buffers:
-                    self._buffers[key] = torch.empty_like(master)
-                sources[key], gradient = gradient, self._buffers[key]
-            elif gradient.dtype is torch.float16 or gradient.stride() != master.stride():
+            elif lazily and gradient.dtype is fp16:
+                sources[key := id(master)] = gradient
+                if (gradient := buffers.get(key)) is None:
+                    gradient = buffers[key] = torch.empty_like(master)
+            elif gradient.dtype is fp16 or gradient.stride() != master.stride():
                 gradient = half.grad = torch.empty_like(master).copy_(gradient)
             master.grad = gradient
         return sources
 
     def return_gradients(self) -> None:
-        self._lent_lazily = False
-        for master in self._masters:
-            master.grad = None
+        if self._lent:
+            for master in self._masters:
+                master.grad = None
+        self._lent = self._lent_lazily = False
 
     def _zero_grad(self, set_to_none: bool = True) -> None:
         self._sums.end_pass()

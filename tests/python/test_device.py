@@ -51,6 +51,11 @@ def no_waiting():
 @needs_device
 @pytest.mark.gpu
 class TestOnDevice:
+    def test_tensors_reach_the_cuda_kernels(self):
+        gradients = _gradients.Gradients()
+        gradients.collect_tensors([torch.ones(1, device=DEVICE)])
+        assert gradients.native.devices == [0]
+
     @pytest.mark.parametrize("fused", [False, True])
     @pytest.mark.parametrize("unscale", [False, True])
     def test_weights_are_bit_identical_to_pytorchs(self, fused, unscale):
@@ -78,6 +83,21 @@ class TestOnDevice:
         assert weight.tolist() == pytest.approx([-2] * 4)
         assert scaler.last_step.grad_norm == 2
         assert scaler.metrics()["scalekeeper/skips"] == 1
+
+    @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
+    def test_channels_last_does_not_wait_either(self, dtype):
+        slope = torch.arange(24.0, device=DEVICE).view(2, 3, 2, 2)
+        zeros = torch.zeros_like(slope, dtype=dtype, memory_format=torch.channels_last)
+        model = torch.nn.ParameterList([zeros])
+        optimizer = torch.optim.SGD(model.parameters(), 1, fused=True)
+        if dtype is torch.float16:
+            use_master_weights(optimizer, model)
+        scaler = GradScaler(DEVICE, 4)
+        step_on(scaler, optimizer, (model[0] * slope).sum())
+        with no_waiting():
+            for factor in (1, INF, 1):
+                step_on(scaler, optimizer, (model[0] * slope).sum() * factor)
+        assert torch.equal(model[0].float(), -3 * slope)
 
     def test_a_failure_applies_nothing_more_and_is_raised_four_steps_later(self, caplog):
         weight, optimizer = lone_weight(device=DEVICE, fused=True)
