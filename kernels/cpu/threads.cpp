@@ -1,5 +1,7 @@
 // Cuts a list of tensors into slices, runs them on OpenMP's threads, and merges them in order.
 // The cuts depend on the shapes alone, so the norm has the same bits on any number of threads.
+#include <omp.h>
+
 #include <algorithm>
 #include <array>
 #include <cstddef>
@@ -59,11 +61,18 @@ Census run(Pass pass, Tensors tensors, float multiplier) {
   if (slices == 1) return run_one(0);
 
   std::array<Census, max_slices> parts;
-#pragma omp parallel for schedule(guided)
-  for (std::size_t turn = 0; turn < slices; ++turn) {
-    // A multiplication follows a census, whose end is still in the cache.
-    const std::size_t s = pass == Pass::multiply ? slices - 1 - turn : turn;
-    parts[s] = run_one(s);
+#pragma omp parallel
+  {
+    // A thread has the same slices in every pass: on a CPU of several dies, writing what another
+    // thread has just read can take nine times as long.
+    const auto start_of = [&](int thread) { return slices * thread / omp_get_num_threads(); };
+    const std::size_t begin = start_of(omp_get_thread_num());
+    const std::size_t end = start_of(omp_get_thread_num() + 1);
+    for (std::size_t turn = 0; turn < end - begin; ++turn) {
+      // A multiplication follows a census, whose end is still in the cache.
+      const std::size_t s = pass == Pass::multiply ? end - 1 - turn : begin + turn;
+      parts[s] = run_one(s);
+    }
   }
 
   Census census;
