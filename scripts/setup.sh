@@ -57,7 +57,8 @@ build_python() {
   # Without a card, machine code for one kind is enough to show that it compiles.
   nvidia-smi -L >/dev/null 2>&1 || local -x CUDAARCHS=80-real
   .venv/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
-    -C build-dir=build/python -C cmake.define.SCALEKEEPER_PYTHON_EMULATED=ON .
+    --config-settings build-dir=build/python \
+    --config-settings cmake.define.SCALEKEEPER_PYTHON_EMULATED=ON .
 }
 
 run_pytest() { PATH=$PWD/.venv/bin:$PATH .venv/bin/python -m pytest -q "$@"; }
