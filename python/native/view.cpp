@@ -6,10 +6,6 @@
 #include <cstddef>
 #include <cstdint>
 
-#ifdef SCALEKEEPER_WITH_CUDA
-#include <cuda_runtime_api.h>  // The emulator's defines SCALEKEEPER_EMULATED_CUDA.
-#endif
-
 namespace scalekeeper::python {
 namespace {
 
@@ -29,6 +25,8 @@ struct Torch {
   nb::handle module = nb::module_::import_("torch").release();
   nb::handle tensor = nb::object(module.attr("Tensor")).release();
   nb::handle parameter = nb::object(module.attr("nn").attr("Parameter")).release();
+  nb::handle strided = nb::object(module.attr("strided")).release();
+  nb::handle layout = PyUnicode_InternFromString("layout");
   const Exchange* exchange = find_exchange(tensor);
 
   static const Exchange* find_exchange(nb::handle type) {
@@ -46,6 +44,8 @@ struct Torch {
 std::optional<dltensor> describe(nb::handle tensor) {
   static const Torch torch;
   if (!tensor.type().is(torch.tensor) && !tensor.type().is(torch.parameter)) return std::nullopt;
+  // DLPack would refuse it too, but at half a millisecond for the exception.
+  if (!nb::getattr(tensor, torch.layout).is(torch.strided)) return std::nullopt;
   dltensor described;
   if (torch.exchange->describe(tensor.ptr(), &described) == 0) return described;
   PyErr_Clear();

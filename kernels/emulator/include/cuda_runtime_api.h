@@ -8,8 +8,6 @@
 #include <cstddef>
 #include <functional>
 
-#define SCALEKEEPER_EMULATED_CUDA 1
-
 enum cudaError_t { cudaSuccess, cudaErrorInvalidValue, cudaErrorStreamCaptureUnsupported };
 enum cudaMemcpyKind { cudaMemcpyDefault };
 enum cudaStreamCaptureMode { cudaStreamCaptureModeGlobal };
