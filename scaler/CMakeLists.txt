@@ -3,6 +3,7 @@ scalekeeper_library(
   accumulator.cpp
   call_order.cpp
   checkpoint.cpp
+  checkpoint_migration.cpp
   deepspeed.cpp
   evidence.cpp
   machine/msm.cpp

@@ -12,6 +12,7 @@
 #include <utility>
 
 #include "scaler/checkpoint_fields.hpp"
+#include "scaler/checkpoint_migration.hpp"
 
 namespace scalekeeper {
 namespace {
@@ -19,7 +20,7 @@ namespace {
 using Json = nlohmann::json;
 
 constexpr std::string_view format_name = "scalekeeper checkpoint";
-constexpr std::uint64_t format_version = 1;
+constexpr std::uint64_t format_version = 2;
 constexpr std::size_t size_limit = std::size_t{1} << 20;  // 64 optimizers need under 200 KiB.
 constexpr int depth_limit = 16;
 
@@ -178,7 +179,7 @@ std::string save(const Snapshot& snapshot) {
 }
 
 Snapshot load(std::string_view checkpoint, const Setup& setup) {
-  const Json json = parse(checkpoint);
+  Json json = parse(checkpoint);
   const Reader reader(json);
   std::uint64_t version = 0;
   reader.field("version", version, std::uint64_t{1}, fields::step_limit);
@@ -189,6 +190,8 @@ Snapshot load(std::string_view checkpoint, const Setup& setup) {
   std::uint32_t expected = 0;
   reader.field("crc32", expected);
   if (checksum(reader.at("state")) != expected) refuse("it is corrupt, as its checksum differs");
+  if (version == 1 && !migrate_from_format_1(json["state"]))
+    refuse("it is corrupt, as a field of format 1 is missing or has the wrong type");
 
   Snapshot snapshot;
   reader.group("state", snapshot);

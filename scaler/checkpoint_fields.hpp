@@ -37,7 +37,8 @@ void describe(auto& archive, Findings& findings) {
   archive.field("flagged", findings.flagged);
   archive.field("unscaled", findings.unscaled);
   archive.field("finite_before_reduction", findings.finite_before_reduction);
-  archive.field("loss_excused", findings.loss_excused);
+  archive.field("loss_is_local", findings.loss_is_local);
+  archive.field("never_cleared", findings.never_cleared);
 }
 
 // A check never moves the scale, so it has one exponent. Its norm follows from its findings.
@@ -90,6 +91,8 @@ void describe(auto& archive, machine::Memory& memory) {
   archive.field("hysteresis_left", memory.hysteresis_left, 1, count_limit);
   archive.field("calm_steps", memory.calm_steps, count_limit);
   archive.field("excuse_steps", memory.excuse_steps, Policy{}.excuse_steps + 1);
+  archive.field("descent_start", memory.descent_start, -exponent_limit, exponent_limit);
+  archive.field("repairs", memory.repairs, Policy{}.max_repairs);
   archive.field("backed_off", memory.backed_off);
   archive.field("outcome", memory.outcome, machine::Outcome::overflowed);
   archive.field("reason", memory.reason, Reason::reduction_overflow);

@@ -16,7 +16,7 @@ namespace scalekeeper {
 
 // What one call did: all that is needed to write its reports later.
 struct Record {
-  enum class Kind : std::uint8_t { nothing, check, update, reseed };
+  enum class Kind : std::uint8_t { nothing, check, update, reseed, repair };
 
   Kind kind = Kind::nothing;
   std::uint64_t step = 0;
@@ -88,10 +88,11 @@ struct Core {
     Record record =
         overflowed(found)
             ? send<Backend>(Record::Kind::check, policy,
-                            machine::Overflow{optimizer, found.loss.bad(), found.loss_excused,
+                            machine::Overflow{optimizer, found.loss.bad(), found.loss_is_local,
                                               found.finite_before_reduction})
-            : send<Backend>(Record::Kind::check, policy,
-                            machine::Finite{optimizer, found.loss.bad(), tiny});
+            : send<Backend>(
+                  Record::Kind::check, policy,
+                  machine::Finite{optimizer, found.loss.bad(), found.loss_is_local, tiny});
     record.optimizer = optimizer;
     record.strikes = memory.strikes[optimizer];
     record.findings = found;
@@ -123,6 +124,17 @@ struct Core {
   SCALEKEEPER_HD Record reseed(const Policy& policy, std::int32_t exponent) {
     const Record record = send<Backend>(Record::Kind::reseed, policy, machine::Reseed{exponent});
     if (record.kind == Record::Kind::reseed)
+      measured = estimators::Measured::starting_at(memory.exponent);
+    return record;
+  }
+
+  // Between steps: the model was changed to cure the fault. The record is of kind `nothing` if the
+  // run has failed, or has used up its `max_repairs`.
+  template <class Backend>
+  SCALEKEEPER_HD Record repair(const Policy& policy) {
+    const bool descended = memory.descending != 0;
+    const Record record = send<Backend>(Record::Kind::repair, policy, machine::Repair{});
+    if (record.kind == Record::Kind::repair && descended)
       measured = estimators::Measured::starting_at(memory.exponent);
     return record;
   }

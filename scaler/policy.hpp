@@ -39,6 +39,7 @@ struct Policy {
   std::int32_t backoff_octaves = 1;
   std::int32_t settle_steps = 20;   // Applied steps at one scale that end a search.
   std::int32_t excuse_steps = 100;  // How long a bad loss with finite gradients is remembered.
+  std::int32_t max_repairs = 256;   // Room for several in each layer of a deep model.
   double max_norm = 0;              // 0: no clipping.
   Tuning tuning{};
 };

@@ -109,12 +109,5 @@ bool Scaler::warns(Warning warning) const { return parts_->journal.warns(warning
 std::uint64_t Scaler::steps() const { return parts_->core.steps; }
 std::uint64_t Scaler::skips() const { return parts_->core.skips; }
 std::int32_t Scaler::clean_steps() const { return parts_->core.classic.clean_steps; }
-bool Scaler::would_skip(std::uint32_t optimizer, const Evidence& evidence) const {
-  require_unchecked(parts_->journal.checked(), optimizer);
-  Core trial = parts_->core;
-  return !trial.check<Msm>(parts_->setup.policy, optimizer, evidence.findings).decision.apply();
-}
-
-bool Scaler::loss_excused() const { return parts_->core.memory.excuse_steps > 0; }
 
 }  // namespace scalekeeper

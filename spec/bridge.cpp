@@ -109,7 +109,8 @@ int code_agrees(ModelView before, ModelView after) {
   if (before.event == 2) return on(Update{before.proposal});
   if (before.event == 3) return on(Reseed{before.proposal});
   if (before.event == 4) return on(Reset{});
-  if (before.overflow == 0) return on(Finite{optimizer, before.bad_loss != 0, before.tiny != 0});
-  return on(Overflow{optimizer, before.bad_loss != 0, before.excused_elsewhere != 0,
-                     before.in_reduction != 0});
+  if (before.overflow == 0)
+    return on(Finite{optimizer, before.bad_loss != 0, before.local_loss != 0, before.tiny != 0});
+  return on(
+      Overflow{optimizer, before.bad_loss != 0, before.local_loss != 0, before.in_reduction != 0});
 }

@@ -12,7 +12,7 @@ struct ModelView {
   int state, worst, cause, scale, hysteresis_left, calm, excuse, backed_off;
   int descent[2]; /* NOLINT(*-c-arrays) */
   int strikes[2]; /* NOLINT(*-c-arrays) */
-  int event, who, reason, overflow, tiny, bad_loss, excused_elsewhere, in_reduction, proposal;
+  int event, who, reason, overflow, tiny, bad_loss, local_loss, in_reduction, proposal;
 };
 
 /* Whether both back ends turn `before` into `after`, with at most one row open to the event. */

@@ -12,7 +12,7 @@ c_code {
         now.state, now.worst, now.cause, now.scale, now.hysteresis_left, now.calm, now.excuse,
         now.backed_off, {now.descent[0], now.descent[1]}, {now.strikes[0], now.strikes[1]},
         now.event, now.who, now.reason, now.overflow, now.tiny, now.bad_loss,
-        now.excused_elsewhere, now.in_reduction, now.proposal};
+        now.local_loss, now.in_reduction, now.proposal};
     return v;
   }
   static struct ModelView before;

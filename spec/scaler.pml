@@ -42,6 +42,7 @@
 #define UPDATE 2
 #define RESEED 3
 #define RESET  4
+#define REPAIR 5
 
 #define MIN(a, b) ((a) < (b) -> (a) : (b))
 #define MAX(a, b) ((a) > (b) -> (a) : (b))
@@ -64,13 +65,13 @@ byte strikes[2];
 
 /* The event in hand, and the reason that it was given. */
 byte event, who, reason;
-bool overflow, tiny, bad_loss, excused_elsewhere, in_reduction;
+bool overflow, tiny, bad_loss, local_loss, in_reduction;
 short proposal;
 
 /* Which optimizers this step has checked. The API refuses a second check. */
 bool checked[2];
 
-#define LOSS_EXPLAINS (bad_loss && excuse == 0 && !excused_elsewhere)
+#define LOSS_EXPLAINS (bad_loss && excuse == 0 && !local_loss)
 
 #include "observers.pml"
 #include "lockstep.pml"
@@ -109,7 +110,7 @@ inline check() {
      strike(VANISHED, R_VANISHED)
   :: else ->
      reason = R_NONE; worst = MAX(worst, APPLIED); descent[who] = 0; strikes[who] = 0;
-     excuse = (bad_loss -> excuse_for + 1 : excuse)
+     excuse = (bad_loss && !local_loss -> excuse_for + 1 : excuse)
   fi
 }
 
@@ -179,9 +180,9 @@ inline choose_event() {
   if
   :: event == CHECK && kind -> if :: scale > lowest -> overflow = true :: true fi
   :: event == CHECK && !kind ->
-     either(overflow); either(bad_loss);
+     either(overflow); either(bad_loss); either(local_loss);
      if
-     :: overflow -> either(excused_elsewhere); either(in_reduction)
+     :: overflow -> either(in_reduction)
      :: else -> either(tiny)
      fi
   :: (event == UPDATE && worst != UNCHECKED) || event == RESEED ->
@@ -228,7 +229,7 @@ active proctype trainer() {
          react();
          code_after(); observe();
          event = 0; who = 0; reason = 0; proposal = 0; overflow = false; tiny = false;
-         bad_loss = false; excused_elsewhere = false; in_reduction = false
+         bad_loss = false; local_loss = false; in_reduction = false
        }
      }
   od

@@ -83,7 +83,7 @@ void bind_evidence(nb::module_& module) {
   for (const auto& [name, flag] : {std::pair{"flagged", &Findings::flagged},
                                    {"unscaled", &Findings::unscaled},
                                    {"finite_before_reduction", &Findings::finite_before_reduction},
-                                   {"loss_excused", &Findings::loss_excused}}) {
+                                   {"loss_is_local", &Findings::loss_is_local}}) {
     evidence.def_prop_rw(
         name, [flag](const Evidence& self) { return self.findings.*flag; },
         [flag](Evidence& self, bool value) { self.findings.*flag = value; });
@@ -139,8 +139,6 @@ void bind_scaler(nb::module_& module) {
       .def_prop_ro("steps", &HostScaler::steps)
       .def_prop_ro("skips", &HostScaler::skips)
       .def_prop_ro("clean_steps", &HostScaler::clean_steps)
-      .def_prop_ro("loss_excused", &HostScaler::loss_excused)
-      .def("would_skip", &HostScaler::would_skip)
       .def("warnings", [](const HostScaler& self) {
         std::vector<std::pair<std::string_view, bool>> all;
         for (const Warning warning : all_warnings)

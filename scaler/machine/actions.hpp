@@ -23,6 +23,7 @@ SCALEKEEPER_HD inline void conclude(Memory& memory, Outcome outcome, Reason reas
 SCALEKEEPER_HD inline void end_descent(Memory& memory, std::uint32_t optimizer) {
   memory.descending &= ~bit(optimizer);
   memory.owed &= ~bit(optimizer);
+  if (memory.descending == 0) memory.descent_start = 0;
 }
 
 // The highest exponent that an update may choose.
@@ -38,13 +39,14 @@ struct accept : Act<accept> {
     end_descent(memory, event.optimizer);
     memory.strikes[event.optimizer] = 0;
     // One more, as this step's own update counts it down.
-    if (event.bad_loss) memory.excuse_steps = policy.excuse_steps + 1;
+    if (event.bad_loss && !event.loss_is_local) memory.excuse_steps = policy.excuse_steps + 1;
   }
 };
 
 struct skip_overflow : Act<skip_overflow> {
   SCALEKEEPER_HD static void perform(const Overflow& event, const Policy&, Memory& memory) {
     conclude(memory, Outcome::overflowed, Reason::overflow);
+    if (memory.descending == 0) memory.descent_start = memory.exponent;
     memory.owed |= memory.descending & bit(event.optimizer);
     memory.descending |= bit(event.optimizer);
   }
@@ -136,6 +138,18 @@ struct reseed : Act<reseed> {
     memory.calm_steps = 0;
     memory.descending = 0;
     memory.owed = 0;
+    memory.descent_start = 0;
+  }
+};
+
+struct forgive : Act<forgive> {
+  SCALEKEEPER_HD static void perform(const Repair&, const Policy& policy, Memory& memory) {
+    if (memory.descending != 0) {
+      reseed::perform({greater(memory.exponent, memory.descent_start)}, policy, memory);
+    }
+    for (std::int32_t& strikes : memory.strikes) strikes = 0;
+    memory.backed_off = false;
+    ++memory.repairs;
   }
 };
 

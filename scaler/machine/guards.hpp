@@ -43,7 +43,8 @@ struct Not : Guard<Not<Fact>> {
 SCALEKEEPER_GUARD(dynamic, policy.scaling == Scaling::dynamic);
 SCALEKEEPER_GUARD(above_floor, memory.exponent > policy.min_exponent);
 SCALEKEEPER_GUARD(patient, memory.strikes[event.optimizer] + 1 < policy.patience);
-SCALEKEEPER_GUARD(loss_explains, event.bad_loss && !event.excused && memory.excuse_steps == 0);
+SCALEKEEPER_GUARD(loss_explains,
+                  event.bad_loss && !event.loss_is_local && memory.excuse_steps == 0);
 SCALEKEEPER_GUARD(overshot,
                   policy.measured&& event.tiny && (memory.descending & bit(event.optimizer)) != 0);
 
@@ -55,6 +56,9 @@ SCALEKEEPER_GUARD(overflowed, memory.outcome == Outcome::overflowed);
 SCALEKEEPER_GUARD(hysteresis_left, memory.hysteresis_left > 1);
 SCALEKEEPER_GUARD(burst, memory.backed_off);
 SCALEKEEPER_GUARD(settled, memory.calm_steps + 1 >= policy.settle_steps);
+
+// On a repair.
+SCALEKEEPER_GUARD(repairs_left, memory.repairs < policy.max_repairs);
 
 #undef SCALEKEEPER_GUARD
 

@@ -24,7 +24,9 @@ struct Memory {
   std::int32_t hysteresis_left = 1;  // The overflow that finds this at 1 lowers the scale.
   std::int32_t calm_steps = 0;    // Applied steps since the scale last moved, up to `settle_steps`.
   std::int32_t excuse_steps = 0;  // Applied steps for which a bad loss explains nothing.
-  bool backed_off = false;        // The latest overflow or applied step was an unheld overflow.
+  std::int32_t descent_start = 0;  // The exponent at which the descent began, or 0 without one.
+  std::int32_t repairs = 0;
+  bool backed_off = false;  // The latest overflow or applied step was an unheld overflow.
   Outcome outcome = Outcome::unchecked;
   Reason reason = Reason::none;  // Of the latest check.
   Cause cause = Cause::none;
@@ -43,14 +45,15 @@ SCALEKEEPER_HD constexpr Memory fresh_memory(const Policy& policy) {
 struct Finite {
   std::uint32_t optimizer;
   bool bad_loss;
-  bool tiny;  // Measured, and all below fp16's normal range.
+  bool loss_is_local;  // Other ranks must decide alike without seeing this loss.
+  bool tiny;           // Measured, and all below fp16's normal range.
 };
 
 // An optimizer's gradients were checked, and are not.
 struct Overflow {
   std::uint32_t optimizer;
   bool bad_loss;
-  bool excused;  // On another rank.
+  bool loss_is_local;
   bool in_reduction;
 };
 
@@ -63,6 +66,9 @@ struct Update {
 struct Reseed {
   std::int32_t exponent;
 };
+
+// The model was changed to cure the fault, between steps.
+struct Repair {};
 
 struct Reset {};
 

@@ -61,6 +61,7 @@ template bool Msm::process(const Finite&, State&, const Context&);
 template bool Msm::process(const Overflow&, State&, const Context&);
 template bool Msm::process(const Update&, State&, const Context&);
 template bool Msm::process(const Reseed&, State&, const Context&);
+template bool Msm::process(const Repair&, State&, const Context&);
 template bool Msm::process(const Reset&, State&, const Context&);
 
 }  // namespace scalekeeper::machine

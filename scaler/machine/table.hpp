@@ -43,6 +43,7 @@ using Table = boost::mp11::mp_list<
   Row<Warmup,    Update,   none,      hold,          All<overflowed, hysteresis_left>>,
   Row<Warmup,    Update,   none,      back_off,      All<overflowed, Not<hysteresis_left>>>,
   Row<Warmup,    Reseed,   none,      reseed,        none>,
+  Row<Warmup,    Repair,   none,      forgive,       repairs_left>,
   Row<Warmup,    Reset,    none,      forget,        none>,
 
   // Searching: until the scale has held for a while.
@@ -59,6 +60,7 @@ using Table = boost::mp11::mp_list<
   Row<Searching, Update,   none,      hold,          All<overflowed, hysteresis_left>>,
   Row<Searching, Update,   none,      back_off,      All<overflowed, Not<hysteresis_left>>>,
   Row<Searching, Reseed,   none,      reseed,        none>,
+  Row<Searching, Repair,   none,      forgive,       repairs_left>,
   Row<Searching, Reset,    Warmup,    forget,        none>,
 
   // Stable: one overflow is a skipped step, and a burst starts a new search.
@@ -75,6 +77,7 @@ using Table = boost::mp11::mp_list<
   Row<Stable,    Update,   none,      back_off,      All<overflowed, Not<hysteresis_left>, Not<burst>>>,
   Row<Stable,    Update,   Searching, back_off,      All<overflowed, Not<hysteresis_left>, burst>>,
   Row<Stable,    Reseed,   Searching, reseed,        dynamic>,
+  Row<Stable,    Repair,   none,      forgive,       repairs_left>,
   Row<Stable,    Reset,    Warmup,    forget,        none>,
 
   // Failed: no row accepts a check or an update.

@@ -10,6 +10,10 @@ namespace {
 
 using Kind = Report::Kind;
 
+constexpr std::string_view clear_the_gradients =
+    "The gradients of a skipped step were still there when the next backward pass began. Clear "
+    "them before each backward pass (zero_grad in PyTorch), also after a skip.";
+
 std::string on_rank(const Findings& findings, std::uint32_t rank) {
   return findings.ranks > 1 ? fmt::format(" on rank {}", rank) : "";
 }
@@ -89,6 +93,7 @@ std::string scale_sentence(const Report& report) {
 // The advice for a cause, unless the evidence points somewhere narrower.
 std::string what_to_try(const Report& report, Cause cause) {
   const Census& census = report.evidence.findings.census;
+  if (report.evidence.findings.never_cleared) return std::string(clear_the_gradients);
   if (report.reason == Reason::vanished_gradients) {
     return "No scale fits both the largest and the smallest values. Run the layers that overflow "
            "in fp32, or use bf16.";
@@ -123,6 +128,7 @@ std::string outlook(const Report& report) {
     default:
       break;
   }
+  if (report.evidence.findings.never_cleared) return std::string(clear_the_gradients);
   if (report.evidence.findings.loss.bad()) {
     return "Such a loss can come with good gradients; if the skips go on, check the forward pass.";
   }
@@ -226,7 +232,8 @@ Severity Report::severity() const {
   if (kind == Kind::scale_change || kind == Kind::state_change) return Severity::info;
   const bool routine =
       kind == Kind::skip && (reason == Reason::vanished_gradients ||
-                             (reason == Reason::overflow && !evidence.findings.loss.bad()));
+                             (reason == Reason::overflow && !evidence.findings.loss.bad() &&
+                              !evidence.findings.never_cleared));
   return routine ? Severity::info : Severity::warning;
 }
 

@@ -53,7 +53,7 @@ TEST_F(Checkpoint, AChangedDigitIsRefused) {
 }
 
 TEST_F(Checkpoint, ANewerVersionIsRefused) {
-  expect_refused(with("/version", 2), "format version 2");
+  expect_refused(with("/version", 3), "format version 3");
 }
 
 TEST_F(Checkpoint, OtherFilesAreRefused) {
@@ -105,7 +105,8 @@ TEST_F(Checkpoint, OneOfFormatVersionOneOpensWhole) {
   const std::string stored = read_data("checkpoint_v1.json");
   Trainer restored;
   restored.scaler.restore(stored);
-  EXPECT_EQ(Json::parse(restored.scaler.checkpoint()), Json::parse(stored));
+  EXPECT_EQ(restored.scaler.scale(), 2);
+  EXPECT_EQ(restored.scaler.steps(), 70);
   restored.scaler.update();
   EXPECT_THAT(restored.said(),
               ElementsAre(HasSubstr("step 71, optimizer 1: skipped: the gradients have 1 NaN")));

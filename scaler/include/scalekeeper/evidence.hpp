@@ -60,7 +60,11 @@ struct Findings {
   bool flagged = false;   // The caller found an overflow by its own means.
   bool unscaled = false;  // The gradients have since been unscaled, so only clipping remains.
   bool finite_before_reduction = false;
-  bool loss_excused = false;  // Some rank has lately seen a bad loss with finite gradients.
+  // The ranks of this job do not merge their findings, and their losses may differ. The loss then
+  // appears in messages and names a failure's cause, but decides nothing.
+  bool loss_is_local = false;
+  // A skipped step's Inf or NaN gradients were still there when the next backward pass began.
+  bool never_cleared = false;
 
   bool operator==(const Findings&) const = default;
 };
@@ -75,7 +79,8 @@ struct Findings {
           .flagged = a.flagged || b.flagged,
           .unscaled = a.unscaled && b.unscaled,
           .finite_before_reduction = a.finite_before_reduction && b.finite_before_reduction,
-          .loss_excused = a.loss_excused || b.loss_excused};
+          .loss_is_local = a.loss_is_local || b.loss_is_local,
+          .never_cleared = a.never_cleared || b.never_cleared};
 }
 
 // Marks findings as those of `rank`, so that a report can name it after a merge.

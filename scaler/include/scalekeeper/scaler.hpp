@@ -78,10 +78,6 @@ class Scaler {
   [[nodiscard]] std::uint64_t steps() const;       // Completed, applied or not.
   [[nodiscard]] std::uint64_t skips() const;       // Checks that were not applied.
   [[nodiscard]] std::int32_t clean_steps() const;  // Toward the classic estimator's next growth.
-  // Whether check() would not apply this. Replicas need to merge their evidence only then.
-  [[nodiscard]] bool would_skip(std::uint32_t optimizer, const Evidence& evidence) const;
-  // A bad loss has lately come with finite gradients, so a bad loss explains no overflow.
-  [[nodiscard]] bool loss_excused() const;
 
  private:
   struct Parts;
