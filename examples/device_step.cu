@@ -3,9 +3,11 @@
 #include <cuda_fp16.h>
 #include <cuda_runtime.h>
 
+#include <cmath>
 #include <cstdio>
 #include <exception>
 #include <scalekeeper/cuda/scaler.hpp>
+#include <stdexcept>
 
 namespace {
 
@@ -59,6 +61,7 @@ void train() {
   cudaGraphExecDestroy(step);
   cudaGraphDestroy(graph);
   cudaStreamDestroy(stream);
+  if (!(std::abs(weight - 1) < 5e-4F)) throw std::runtime_error("it should have reached 1");
 }
 
 }  // namespace

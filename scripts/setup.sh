@@ -6,6 +6,7 @@ cli_packages=(libcli11-dev)
 test_packages=("${library_packages[@]}" "${cli_packages[@]}" libboost-context1.81-dev libgtest-dev
   libgmock-dev librapidcheck-dev libbenchmark-dev libeigen3-dev libopenmpi-dev openmpi-bin spin git)
 clang_packages=(clang-19 libclang-rt-19-dev libomp-19-dev llvm-19)
+jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
 # Installs those of the Debian 12 packages that are missing. SCALEKEEPER_NO_INSTALL=1 skips it.
 need() {
@@ -26,18 +27,32 @@ need() {
     apt-get install -y -qq --no-install-recommends "${missing[@]}" >/dev/null
 }
 
+# conda_environment NAME PACKAGE...: installs conda-forge's packages into build/conda/NAME.
+conda_environment() {
+  local prefix=$PWD/build/conda/$1
+  shift
+  [[ -f $prefix/installed.txt && $(<"$prefix/installed.txt") == "$*" ]] && return
+  if ! command -v micromamba >/dev/null; then
+    echo "This needs micromamba on PATH, to install from conda-forge: $*" >&2
+    return 1
+  fi
+  echo "Installing into $prefix with micromamba: $*"
+  micromamba create --yes --quiet --prefix "$prefix" --override-channels --channel conda-forge "$@"
+  echo "$*" >"$prefix/installed.txt"
+}
+
 configure() { cmake --log-level=WARNING --preset "$@" >/dev/null; }
 
 build_develop() {
   need "${test_packages[@]}"
   configure develop
-  cmake --build --preset develop -j "$(nproc)" "$@"
+  cmake --build --preset develop -j "$jobs" "$@"
 }
 
 build_sanitize() {
   need "${test_packages[@]}" "${clang_packages[@]}"
   configure sanitize
-  cmake --build --preset sanitize -j "$(nproc)" "$@"
+  cmake --build --preset sanitize -j "$jobs" "$@"
 }
 
 # The tools and peers in .venv, without the package itself.
