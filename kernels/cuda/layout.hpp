@@ -21,6 +21,10 @@ SCALEKEEPER_HD constexpr std::uint64_t chunks_in(std::uint64_t values) {
   return (values + chunk_values - 1) / chunk_values;
 }
 
+constexpr unsigned blocks_for(std::uint64_t chunks) {
+  return static_cast<unsigned>(clamped<std::uint64_t>(chunks, 1, max_blocks));
+}
+
 // A tensor that is not empty. Chunks are numbered through the whole list.
 struct Segment {
   void* data;

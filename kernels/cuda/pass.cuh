@@ -115,5 +115,13 @@ __global__ void __launch_bounds__(block_threads)
   if constexpr (takes_census(Kind)) merge_grid(merge_block(census), scratch);
 }
 
+inline auto kernel_for(Pass pass) {
+  if (pass == Pass::census) return pass_kernel<Pass::census>;
+  if (pass == Pass::multiply) return pass_kernel<Pass::multiply>;
+  if (pass == Pass::unscale) return pass_kernel<Pass::unscale>;
+  if (pass == Pass::refresh) return pass_kernel<Pass::refresh>;
+  return pass_kernel<Pass::accumulate>;
+}
+
 }  // namespace scalekeeper::cuda
 // NOLINTEND(*-c-arrays)

@@ -1,5 +1,4 @@
 // Describes a list of tensors to the device, and launches the passes over it.
-#include <algorithm>
 #include <stdexcept>
 
 #include "kernels/arguments.hpp"
@@ -20,14 +19,6 @@ struct Batch {
 
 __global__ void upload_kernel(Batch batch, unsigned count, Segment* to) {
   if (threadIdx.x < count) to[threadIdx.x] = batch.segments[threadIdx.x];
-}
-
-auto kernel_for(Pass pass) {
-  if (pass == Pass::census) return pass_kernel<Pass::census>;
-  if (pass == Pass::multiply) return pass_kernel<Pass::multiply>;
-  if (pass == Pass::unscale) return pass_kernel<Pass::unscale>;
-  if (pass == Pass::refresh) return pass_kernel<Pass::refresh>;
-  return pass_kernel<Pass::accumulate>;
 }
 
 std::shared_ptr<const std::vector<std::string>> names_of(Tensors tensors) {
@@ -78,7 +69,7 @@ void TensorList::rebind(Tensors tensors, cudaStream_t stream) {
 const Census* TensorList::run(Pass pass, Multiplier multiplier, cudaStream_t stream) {
   if (reads_masters(pass)) require_valid(pass, tensors_);
   require_finite(multiplier.value);
-  const auto blocks = static_cast<unsigned>(std::clamp<std::uint64_t>(chunk_count_, 1, max_blocks));
+  const unsigned blocks = blocks_for(chunk_count_);
   launch(kernel_for(pass), blocks, block_threads, stream, segments_.get(), segment_count_,
          chunk_count_, multiplier, scratch_.get());
   return &scratch_->total;
