@@ -7,6 +7,7 @@ scalekeeper_library(
   deepspeed.cpp
   evidence.cpp
   machine/msm.cpp
+  origin.cpp
   policy.cpp
   relaxed_json.cpp
   reports/journal.cpp

@@ -73,6 +73,8 @@ Report Journal::skip_report(const Setup& setup, const Entry& check) const {
                 : scaling == Scaling::fixed                           ? ScaleMove::fixed
                 : record.exponent_before == setup.policy.min_exponent ? ScaleMove::at_floor
                                                                       : ScaleMove::kept;
+  report.origin_sought = setup.find_origin && report.severity() != Severity::info;
+  if (report.origin_sought) report.origin = setup.find_origin();
   return report;
 }
 

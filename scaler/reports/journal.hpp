@@ -16,6 +16,7 @@ struct Setup {
   Config config;
   Policy policy;
   ReportSink sink;
+  OriginFinder find_origin;  // May be empty.
 
   // Throws ConfigError, and sends the config's notices to the sink.
   Setup(const Config& given, ReportSink given_sink);

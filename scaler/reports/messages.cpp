@@ -94,6 +94,7 @@ std::string scale_sentence(const Report& report) {
 std::string what_to_try(const Report& report, Cause cause) {
   const Census& census = report.evidence.findings.census;
   if (report.evidence.findings.never_cleared) return std::string(clear_the_gradients);
+  if (report.origin) return report.origin->message() + " " + report.origin->advice();
   if (report.reason == Reason::vanished_gradients) {
     return "No scale fits both the largest and the smallest values. Run the layers that overflow "
            "in fp32, or use bf16.";
@@ -167,9 +168,10 @@ std::string body(const Report& report) {
       return fmt::format("skipped: {}.{} {}", what_was_found(report), scale_sentence(report),
                          outlook(report));
     case Kind::failure:
-      return fmt::format("training failed ({}) after {} incurable skip{}: {}.{} {}",
+      return fmt::format("training failed ({}) after {} incurable skip{}: {}.{}{} {}",
                          to_string(report.cause), report.strikes, report.strikes == 1 ? "" : "s",
                          what_was_found(report), scale_sentence(report),
+                         report.origin_sought && !report.origin ? " No origin was found." : "",
                          what_to_try(report, report.cause));
     case Kind::scale_change:
       return scale_sentence(report).substr(1);

@@ -3,6 +3,7 @@
 #include <array>
 #include <cstdint>
 #include <functional>
+#include <optional>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -10,6 +11,7 @@
 #include "scalekeeper/config.hpp"
 #include "scalekeeper/decision.hpp"
 #include "scalekeeper/evidence.hpp"
+#include "scalekeeper/origin.hpp"
 
 namespace scalekeeper {
 
@@ -68,6 +70,8 @@ struct Report {
   Evidence evidence;
   std::int32_t strikes = 0;  // Skips that count toward `patience`, this one included.
   std::int32_t patience = 0;
+  bool origin_sought = false;
+  std::optional<Origin> origin;  // Of an incurable skip or a failure, if one was sought and found.
 
   ScaleMove move = ScaleMove::untold;
   double scale_before = 1;
