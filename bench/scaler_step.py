@@ -1,14 +1,21 @@
-"""The scaler's whole cost per step, beside torch.amp.GradScaler with clip_grad_norm_.
+"""The scaler's cost per step, beside torch.amp.GradScaler with clip_grad_norm_.
 
 usage: scaler_step.py [cpu|cuda] [PATTERN]
 
-The contenders take turns on the same gradients, which are refilled before each step, and the
-medians are compared. With a fused optimizer, the time of its step alone is taken off both.
+The first table times the scaler alone. The contenders take turns on the same random gradients,
+which are refilled before each step. With a fused optimizer, the time of its step alone is taken
+off both. In the "busy" rows, other processes keep half of the cores busy.
+
+On a GPU, the second table times whole training steps. It waits for the card only after many of
+them, so that a scaler pays for any wait of its own.
 """
 
+import contextlib
 import logging
+import os
 import re
 import statistics
+import subprocess
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -42,6 +49,7 @@ SHAPES = {
     "resnet50": resnet50(),
     "embedding": [7, 100_003 * 1021, 13, 1021, 3],
     "lora": [4096 * 8] * 128,
+    "mlp": [784 * 512, 512, 512 * 512, 512, 5120, 10],
     "500x256": [256] * 500,
     "5000x256": [256] * 5000,
     "1x10": [10],
@@ -52,7 +60,7 @@ SHAPES = {
 class Case:
     shape: str
     clipping: str  # "off", "idle" for a norm below max_norm, or "active".
-    kind: str = "fp32"  # Or "fused", "mixed", "nan" or "masters".
+    kind: str = "fp32"  # Or "fused", "mixed", "nan", "masters" or "busy".
 
 
 def cases() -> Iterator[Case]:
@@ -63,6 +71,29 @@ def cases() -> Iterator[Case]:
         for shape in ("gpt2", "500x256"):
             for clipping in ("active", "off"):
                 yield Case(shape, clipping, kind)
+    for shape in SHAPES:
+        for clipping in ("active", "off"):
+            yield Case(shape, clipping, "busy")
+
+
+@contextlib.contextmanager
+def cores_kept_busy(count: int) -> Iterator[None]:
+    spin = f"import os\nwhile os.getppid() == {os.getpid()}: sum(range(100_000))"
+    with contextlib.ExitStack() as stack:
+        for _ in range(count):
+            process = stack.enter_context(subprocess.Popen([sys.executable, "-c", spin]))
+            stack.callback(process.kill)
+        yield
+
+
+def seconds(step: Step, device: str, repeats: int = 1) -> float:
+    wait: Step = torch.cuda.synchronize if device == "cuda" else lambda: None
+    wait()
+    start = time.perf_counter()
+    for _ in range(repeats):
+        step()
+    wait()
+    return (time.perf_counter() - start) / repeats
 
 
 class Idle(torch.optim.Optimizer):
@@ -82,6 +113,8 @@ class Race:
         )
         self.parameters = list(self.model)
         self.buffers = [torch.empty_like(p) for p in self.parameters]
+        spread = torch.nan if case.kind == "nan" else 4000
+        self.gradients = [spread * torch.randn_like(p) for p in self.parameters]
         self.loss = torch.ones((), device=device)
 
     def optimizer(self, parameters: list[Any]) -> torch.optim.Optimizer:
@@ -126,35 +159,78 @@ class Race:
         return step
 
     def seconds(self, step: Step) -> float:
+        torch._foreach_copy_(self.buffers, self.gradients)
         for parameter, buffer in zip(self.parameters, self.buffers, strict=True):
-            parameter.grad = buffer.fill_(torch.nan if self.case.kind == "nan" else 20_000)
-        wait: Step = torch.cuda.synchronize if self.device == "cuda" else lambda: None
-        wait()
-        start = time.perf_counter()
-        step()
-        wait()
-        return time.perf_counter() - start
+            parameter.grad = buffer
+        return seconds(step, self.device)
 
-    def run(self) -> tuple[float, float]:
+    def cells(self) -> str:
         steps = [self.ours(), self.pytorch()]
         if self.case.kind == "fused":
             steps.append(self.optimizer(self.parameters).step)
-        turns = 13 if sum(SHAPES[self.case.shape]) > 1e7 else 101
-        times = [[self.seconds(step) for step in steps] for _ in range(turns)][2:]
-        ours, theirs, *bare = (statistics.median(column) for column in zip(*times, strict=True))
-        return ours - sum(bare), theirs - sum(bare)
+        large = sum(SHAPES[self.case.shape]) > 1e7
+        turns = 13 if large else 23 if self.device == "cuda" else 101
+        with cores_kept_busy(len(os.sched_getaffinity(0)) // 2 * (self.case.kind == "busy")):
+            times = [[self.seconds(step) for step in steps] for _ in range(turns)][2:]
+
+        def costs(average: Callable[[tuple[float, ...]], float]) -> tuple[float, float]:
+            ours, theirs, *bare = map(average, zip(*times, strict=True))
+            return 1e3 * (ours - sum(bare)), 1e3 * (theirs - sum(bare))
+
+        (ours, theirs), (our_mean, their_mean) = costs(statistics.median), costs(statistics.mean)
+        return f"{ours:.3f} | {theirs:.3f} | {theirs / ours:.2f} | {their_mean / our_mean:.2f}"
+
+
+def training(scaler: Any, batch: int, max_norm: float | None, fused: bool) -> Step:
+    """A step of AdamW on a transformer of GPT-2's size, with 85M weights and 256 tokens a row."""
+    torch.manual_seed(0)
+    layer = torch.nn.TransformerEncoderLayer(768, 12, 3072, 0, batch_first=True, device="cuda")
+    model = torch.nn.TransformerEncoder(layer, 12)
+    inputs, targets = torch.randn(2, batch, 256, 768, device="cuda")
+    optimizer = torch.optim.AdamW(model.parameters(), 1e-5, fused=fused or None)
+
+    def step() -> None:
+        optimizer.zero_grad()
+        with torch.autocast("cuda", torch.float16):
+            loss = torch.nn.functional.mse_loss(model(inputs).float(), targets)
+        scaler.scale(loss).backward()
+        if max_norm is not None:
+            scaler.unscale_(optimizer)
+            torch.nn.utils.clip_grad_norm_(model.parameters(), max_norm, foreach=True)
+        scaler.step(optimizer)
+        scaler.update()
+
+    return step
+
+
+def training_cells(batch: int, max_norm: float | None, fused: bool) -> str:
+    steps = [
+        training(scalekeeper.GradScaler("cuda", max_norm=max_norm), batch, None, fused),
+        training(torch.amp.GradScaler("cuda"), batch, max_norm, fused),
+        training(torch.amp.GradScaler("cuda", enabled=False), batch, None, fused),
+    ]
+    times = [[1e3 * seconds(step, "cuda", 15) for step in steps] for _ in range(4)][1:]
+    ours, theirs, bare = map(statistics.median, zip(*times, strict=True))
+    return f"{ours:.2f} | {theirs:.2f} | {bare:.2f} | {theirs / ours:.2f}"
 
 
 def main(device: str = "cpu", pattern: str = "") -> None:
     logging.disable(logging.WARNING)
     print(f"torch {torch.__version__}, {device}, {torch.get_num_threads()} threads")
-    print("| Tensors | Clipping | Kind | scalekeeper, ms | PyTorch, ms | Speed-up |")
+    print("| Tensors | Clipping | Kind | scalekeeper, ms | PyTorch, ms | Speed-up | In the mean |")
     for case in cases():
         label = f"{case.shape} | {case.clipping} | {case.kind}"
         # PyTorch's CUDA kernel does not take bf16.
-        if re.search(pattern, label) and (device, case.kind) != ("cuda", "mixed"):
-            ours, theirs = Race(case, device).run()
-            print(f"| {label} | {1e3 * ours:.3f} | {1e3 * theirs:.3f} | {theirs / ours:.1f} |")
+        if re.search(pattern, label) and (device == "cpu" or case.kind not in ("mixed", "busy")):
+            print(f"| {label} | {Race(case, device).cells()} |")
+    if device != "cuda":
+        return
+    print("\n| Training | Clipping | AdamW | scalekeeper, ms | PyTorch, ms | Neither | Speed-up |")
+    for batch in (2, 48):
+        for max_norm, fused in ((1e-3, True), (None, True), (1e-3, False)):
+            clipping, kind = "active" if max_norm else "off", "fused" if fused else "foreach"
+            if re.search(pattern, label := f"batch of {batch} | {clipping} | {kind}"):
+                print(f"| {label} | {training_cells(batch, max_norm, fused)} |")
 
 
 if __name__ == "__main__":
