@@ -9,6 +9,7 @@
 #include <deque>
 #include <numeric>
 #include <random>
+#include <span>
 #include <vector>
 
 // AddressSanitizer must be told of each change of stack. These are null when it is not linked.
@@ -27,6 +28,8 @@ struct Stack {
   std::size_t size = 0;
 };
 
+enum class Stop : std::uint8_t { exchange, barrier, end };
+
 // One CUDA thread. It lives as long as the process, and runs one kernel body after another.
 class Thread {
  public:
@@ -40,18 +43,22 @@ class Thread {
                               arrive(nullptr, &scheduler_stack_);
                               for (;;) {
                                 (*body_)();
-                                body_ = nullptr;
-                                pause();
+                                pause(Stop::end);
                               }
                             });
   }
 
   void assign(const std::function<void()>& body) { body_ = &body; }
-  [[nodiscard]] bool finished() const { return body_ == nullptr; }
 
-  // Runs until the next barrier, or the end of the body.
-  void resume() { switch_to(own_stack_, nullptr); }
-  void pause() { switch_to(scheduler_stack_, &scheduler_stack_); }
+  Stop resume() {
+    switch_to(own_stack_, nullptr);
+    return stop_;
+  }
+
+  void pause(Stop stop) {
+    stop_ = stop;
+    switch_to(scheduler_stack_, &scheduler_stack_);
+  }
 
  private:
   static void arrive(void* saved, Stack* left) {
@@ -74,6 +81,7 @@ class Thread {
   Stack own_stack_;
   Stack scheduler_stack_;
   const std::function<void()>* body_ = nullptr;
+  Stop stop_ = Stop::end;
 };
 
 // Never destroyed, as that would unwind the fibers.
@@ -88,33 +96,66 @@ std::vector<unsigned> indices(unsigned count) {
   return all;
 }
 
+std::minstd_rand random_order;  // NOLINT(cert-msc32-c,cert-msc51-cpp): runs must repeat
+Lanes offered;
+Lanes exchanged;
+
+void require(bool holds, const char* otherwise) {
+  if (holds) return;
+  std::fprintf(stderr, "emulator: %s\n", otherwise);
+  std::abort();
+}
+
+// Calls `run(member)` for each in a new order. All must stop for the same reason.
+Stop run_shuffled(std::vector<unsigned>& members, const auto& run) {
+  std::ranges::shuffle(members, random_order);
+  const Stop stop = run(members.front());
+  for (const unsigned member : std::span(members).subspan(1))
+    require(run(member) == stop, "only some threads reached a barrier or an exchange");
+  return stop;
+}
+
+// Runs until the block's next barrier, or the end.
+Stop run_warp(unsigned first_thread, unsigned lane_count) {
+  std::vector<unsigned> lanes = indices(lane_count);
+  for (;; exchanged = offered) {
+    const Stop stop = run_shuffled(lanes, [&](unsigned lane) {
+      threadIdx = first_thread + lane;
+      return pool()[threadIdx.x].resume();
+    });
+    if (stop != Stop::exchange) return stop;
+    require(lane_count == warp_lanes, "an exchange in a warp that is not full");
+  }
+}
+
 }  // namespace
 
 void run_grid(unsigned blocks, unsigned threads, const std::function<void()>& body) {
-  static std::minstd_rand random;  // NOLINT(cert-msc32-c,cert-msc51-cpp): runs must repeat
   while (pool().size() < threads) pool().emplace_back();
+  for (unsigned t = 0; t < threads; ++t) pool()[t].assign(body);
   std::vector<unsigned> block_order = indices(blocks);
-  std::vector<unsigned> thread_order = indices(threads);
-  std::ranges::shuffle(block_order, random);
+  std::vector<unsigned> warps = indices((threads + warp_lanes - 1) / warp_lanes);
   gridDim = blocks;
-  for (const unsigned block : block_order) {
+  run_shuffled(block_order, [&](unsigned block) {
     blockIdx = block;
-    for (const unsigned t : thread_order) pool()[t].assign(body);
-    for (unsigned finished = 0; finished < threads;) {
-      std::ranges::shuffle(thread_order, random);
-      for (const unsigned t : thread_order) {
-        threadIdx = t;
-        pool()[t].resume();
-        finished += pool()[t].finished() ? 1 : 0;
-      }
-      if (finished != 0 && finished != threads) {
-        std::fputs("emulator: only some threads of a block reached a barrier\n", stderr);
-        std::abort();
-      }
-    }
-  }
+    const auto run = [&](unsigned warp) {
+      return run_warp(warp * warp_lanes, std::min(warp_lanes, threads - (warp * warp_lanes)));
+    };
+    Stop stop = Stop::barrier;
+    while (stop == Stop::barrier) stop = run_shuffled(warps, run);
+    return stop;
+  });
+}
+
+const Lanes& exchange(unsigned mask, std::uint64_t value) {
+  require(mask == 0xffffffff, "an exchange among only some lanes is not emulated");
+  offered[threadIdx.x % warp_lanes] = value;
+  pool()[threadIdx.x].pause(Stop::exchange);
+  return exchanged;
 }
 
 }  // namespace scalekeeper::emulator
 
-void __syncthreads() { scalekeeper::emulator::pool()[threadIdx.x].pause(); }  // NOLINT: CUDA's name
+void __syncthreads() {  // NOLINT: CUDA's name
+  scalekeeper::emulator::pool()[threadIdx.x].pause(scalekeeper::emulator::Stop::barrier);
+}

@@ -5,14 +5,16 @@
 #include <bit>
 #include <cmath>
 #include <cstdint>
+#include <cstring>
 #include <tuple>
 
 #include "cuda_runtime_api.h"
+#include "kernels/emulator/grid.hpp"
 
 #define __global__
 #define __device__
 #define __forceinline__ inline
-#define __launch_bounds__(threads)
+#define __launch_bounds__(...)
 #define __shared__ static  // Blocks run one at a time.
 
 struct dim3 {
@@ -29,6 +31,25 @@ inline dim3 threadIdx, blockIdx, gridDim;
 
 void __syncthreads();
 inline void __threadfence() {}
+
+template <class T>
+T __shfl_xor_sync(unsigned lanes, T value, unsigned distance) {
+  std::uint64_t bits = 0;
+  std::memcpy(&bits, &value, sizeof value);
+  bits = scalekeeper::emulator::exchange(lanes, bits)[(threadIdx.x % 32) ^ distance];
+  std::memcpy(&value, &bits, sizeof value);
+  return value;
+}
+
+inline unsigned __ballot_sync(unsigned lanes, bool vote) {
+  const auto& votes = scalekeeper::emulator::exchange(lanes, vote);
+  unsigned mask = 0;
+  for (unsigned lane = 0; lane < 32; ++lane) mask |= votes[lane] << lane;
+  return mask;
+}
+
+inline int __popc(unsigned bits) { return std::popcount(bits); }
+inline int __ffs(unsigned bits) { return bits != 0 ? std::countr_zero(bits) + 1 : 0; }
 
 inline unsigned atomicInc(unsigned* counter, unsigned limit) {
   const unsigned old = *counter;
