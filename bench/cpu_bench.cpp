@@ -75,13 +75,14 @@ void time_pass(benchmark::State& state, const Shape& shape, DType dtype, const J
     at += count;
   }
   // A written byte counts twice, as the CPU reads its cache line first.
-  const bool in_place = job.pass != Pass::census && !job.masters;
+  const bool in_place = job.pass == Pass::write_back || (job.pass != Pass::census && !job.masters);
+  const bool to_masters = job.masters && takes_census(job.pass);
   const std::size_t bytes =
-      sizeof(Word) * ((data.size() * (in_place ? 2 : 1)) + (masters.size() * 2));
+      sizeof(Word) * ((data.size() * (in_place ? 2 : 1)) + (masters.size() * (to_masters ? 2 : 1)));
   const auto kernel = [&] { benchmark::DoNotOptimize(cpu::run(job.pass, tensors, -1)); };
   const auto plain = [&] {
     plain_loop(data, in_place);
-    if (job.masters) plain_loop(masters, /*writes=*/true);
+    if (job.masters) plain_loop(masters, to_masters);
   };
   time_beside(state, bytes, [&] { return seconds(kernel); }, [&] { return seconds(plain); });
 }
@@ -102,7 +103,9 @@ void register_all() {
                           {"multiply", Pass::multiply, 100, false},
                           {"unscale", Pass::unscale, 100, false},
                           {"unscale_to_masters", Pass::unscale, 100, true},
-                          {"accumulate", Pass::accumulate, 100, true}}) {
+                          {"accumulate", Pass::accumulate, 100, true},
+                          {"refresh", Pass::refresh, 100, true},
+                          {"write_back", Pass::write_back, 100, true}}) {
       for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
         if (job.masters && dtype == DType::fp32) continue;
         const std::string name = std::string(job.name) + "/" + shape.name + "/" + name_of(dtype);

@@ -34,6 +34,17 @@ SCALEKEEPER_HD constexpr bool squares_fit_fp32(float max_abs) {
   return max_abs == 0 || (max_abs >= 0x1p-40F && max_abs <= 0x1p55F);
 }
 
+// A power of two that brings values whose squares do not fit fp32 to where they do.
+struct Shift {
+  float factor;
+  double undo_squared;  // 1 / factor^2
+};
+
+SCALEKEEPER_HD constexpr Shift shift_towards_one(float max_abs) {
+  if (max_abs > 1) return {0x1p-80F, 0x1p160};
+  return max_abs > 0x1p-100F ? Shift{0x1p80F, 0x1p-160} : Shift{0x1p120F, 0x1p-240};
+}
+
 // Calls `body.template operator()<dtype>()`, which turns a run-time type into a compile-time one.
 template <class Body>
 SCALEKEEPER_HD void with_type(DType dtype, const Body& body) {

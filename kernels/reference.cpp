@@ -30,8 +30,9 @@ Census run(Pass pass, Tensors tensors, float multiplier) {
   Census census;
   for (std::uint32_t t = 0; t < tensors.size(); ++t) {
     const Tensor& tensor = tensors[t];
-    const DType result_type = tensor.master != nullptr ? DType::fp32 : tensor.dtype;
-    void* destination = tensor.master != nullptr ? tensor.master : tensor.data;
+    const bool to_master = tensor.master != nullptr && pass != Pass::write_back;
+    const DType result_type = to_master ? DType::fp32 : tensor.dtype;
+    void* destination = to_master ? tensor.master : tensor.data;
     for (std::size_t i = 0; i < tensor.count; ++i) {
       const float value = scalar::load(tensor.dtype, tensor.data, i);
       float result = value * multiplier;
@@ -41,6 +42,7 @@ Census run(Pass pass, Tensors tensors, float multiplier) {
         const float rounded = scalar::widen(tensor.dtype, scalar::narrow(tensor.dtype, master));
         result = rounded == value ? master : value;
       }
+      if (pass == Pass::write_back) result = scalar::load(DType::fp32, tensor.master, i);
       const std::uint32_t bits = scalar::narrow(result_type, result);
       if (pass != Pass::census) scalar::store_bits(result_type, destination, i, bits);
       if (takes_census(pass)) count(census, value, scalar::widen(result_type, bits), {0, t, i});

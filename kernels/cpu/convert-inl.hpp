@@ -73,8 +73,8 @@ HWY_INLINE hn::Vec<Halves> narrow_fp16(FloatVec value) {
 
 #endif
 
-// Rounds to nearest even. A NaN here is a product of a bf16 value, so its low half is zero and
-// rounding cannot carry it into Inf or the sign.
+// Rounds to nearest even. The low half of a NaN must be zero, as in a product of a bf16 value, or
+// rounding could carry it into Inf or the sign.
 HWY_INLINE hn::Vec<Halves> narrow_bf16(FloatVec value) {
   const hn::RebindToUnsigned<Floats> d;
   const auto bits = hn::BitCast(d, value);
@@ -103,12 +103,21 @@ HWY_INLINE FloatVec load_floats(const void* data, std::size_t index) {
   }
 }
 
-template <DType Type>
+// `Streaming` stores bypass the cache, and need an address that is a multiple of their size.
+template <DType Type, bool Streaming = false>
 HWY_INLINE void store_floats(FloatVec value, void* data, std::size_t index) {
+  const auto store = [](auto vector, auto tag, auto* to) HWY_ATTR {
+    // There is no streaming store of part of a vector.
+    if constexpr (Streaming && hn::MaxLanes(decltype(tag)()) * sizeof(*to) >= 16) {
+      hn::Stream(vector, tag, to);
+    } else {
+      hn::StoreU(vector, tag, to);
+    }
+  };
   if constexpr (Type == DType::fp32) {
-    hn::StoreU(value, Floats(), static_cast<float*>(data) + index);
+    store(value, Floats(), static_cast<float*>(data) + index);
   } else {
-    hn::StoreU(narrow<Type>(value), Halves(), static_cast<std::uint16_t*>(data) + index);
+    store(narrow<Type>(value), Halves(), static_cast<std::uint16_t*>(data) + index);
   }
 }
 

@@ -113,11 +113,10 @@ HWY_INLINE Census scan(const Block& block) {
   return census;
 }
 
-// The sum of squares of a block whose squares do not fit fp32. The values are first moved by 80
-// octaves towards 1, or by 120 if they are close to the subnormal range.
+// The sum of squares of a block whose squares do not fit fp32.
 template <DType Type>
 double sum_extreme_squares(const Block& block, float max_abs) {
-  const float shift = max_abs > 1 ? 0x1p-80F : max_abs > 0x1p-100F ? 0x1p80F : 0x1p120F;
+  const Shift shift = shift_towards_one(max_abs);
   double sum = 0;
   for (std::size_t n = 0; n < block.steps(); ++n) {
     const std::size_t step = block.start_of(n);
@@ -125,12 +124,12 @@ double sum_extreme_squares(const Block& block, float max_abs) {
     for (std::size_t i = step; i < step + step_values; i += hn::Lanes(Floats())) {
       const FloatVec value = load_floats<Type>(block.data, i);
       const FloatVec shifted =
-          hn::Mul(hn::IfThenElseZero(hn::IsFinite(value), value), hn::Set(Floats(), shift));
+          hn::Mul(hn::IfThenElseZero(hn::IsFinite(value), value), hn::Set(Floats(), shift.factor));
       squares = hn::MulAdd(shifted, shifted, squares);
     }
     sum += hn::GetLane(hn::SumOfLanes(Floats(), squares));
   }
-  return sum / shift / shift;
+  return sum * shift.undo_squared;
 }
 
 // Counts the finite values whose product is above `limit` in magnitude.
@@ -148,14 +147,14 @@ std::uint64_t count_overflowing(const Block& block, float multiplier, float limi
 
 // Writes the products to `destination`, which is of type `To`. With `Adding` it adds them, and
 // returns how many finite values left a sum that is not. Meanwhile the next block is fetched.
-template <DType Type, DType To, bool Adding>
+template <DType Type, DType To, bool Adding, bool Streaming = false>
 HWY_INLINE std::uint64_t write(const Block block, void* destination, float multiplier) {
   const void* source = block.data;
   WordVec overflows = hn::Zero(Words());
   for (std::size_t n = 0; n < block.steps(); ++n) {
     const std::size_t step = block.start_of(n);
     prefetch_step<Type>(source, step, block.start_of(block_values / step_values) * size_of(Type));
-    if constexpr (To != Type || Adding) prefetch_step<To>(destination, step, 2048);
+    if constexpr ((To != Type || Adding) && !Streaming) prefetch_step<To>(destination, step, 2048);
     for (std::size_t i = 0; i < step_values; i += hn::Lanes(Floats())) {
       const FloatVec value = load_floats<Type>(source, step + i);
       FloatVec result = hn::Mul(value, hn::Set(Floats(), multiplier));
@@ -165,7 +164,7 @@ HWY_INLINE std::uint64_t write(const Block block, void* destination, float multi
         overflows =
             hn::Sub(overflows, hn::VecFromMask(Words(), hn::RebindMask(Words(), overflowed)));
       }
-      store_floats<To>(result, destination, step + i);
+      store_floats<To, Streaming>(result, destination, step + i);
     }
   }
   return Adding ? hn::GetLane(hn::SumOfLanes(Words(), overflows)) : 0;
@@ -185,6 +184,22 @@ HWY_INLINE void refresh(const Block block) {
       const auto kept = hn::AndNot(hn::IsNaN(master), hn::Eq(rounded, value));
       if (!hn::AllTrue(Floats(), kept))
         store_floats<DType::fp32>(hn::IfThenElse(kept, master, value), block.master, i);
+    }
+  }
+}
+
+template <DType Type, bool Streaming>
+HWY_INLINE void write_back(const Block block) {
+  for (std::size_t n = 0; n < block.steps(); ++n) {
+    const std::size_t step = block.start_of(n);
+    prefetch_step<DType::fp32>(block.master, step, 1024);
+    if constexpr (!Streaming) prefetch_step<Type>(block.data, step, 1024);
+    for (std::size_t i = step; i < step + step_values; i += hn::Lanes(Floats())) {
+      FloatVec master = load_floats<DType::fp32>(block.master, i);
+      if constexpr (Type == DType::bf16) {
+        master = hn::IfThenElse(hn::IsNaN(master), hn::Set(Floats(), NAN), master);
+      }
+      store_floats<Type, Streaming>(master, block.data, i);
     }
   }
 }

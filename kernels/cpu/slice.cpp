@@ -37,11 +37,14 @@ Census run_slice(const Slice& slice) {
 
 class SliceRunner {
  public:
-  SliceRunner(Pass pass, float multiplier) : pass_(pass), multiplier_(multiplier) {}
+  explicit SliceRunner(const Task& task)
+      : pass_(task.pass), multiplier_(task.multiplier), bypasses_cache_(task.bypasses_cache) {}
 
   template <DType Type>
   void run_part(const Tensor& part, Place place) {
     const auto at = [&](std::size_t index) { return Place{0, place.tensor, place.index + index}; };
+    const void* destination = pass_ == Pass::write_back ? part.data : part.master;
+    streaming_ = bypasses_cache_ && reinterpret_cast<std::uintptr_t>(destination) % 64 == 0;
     const std::size_t strand = part.count < strands * shortest_strand
                                    ? 0
                                    : part.count / block_values * (block_values / strands);
@@ -64,12 +67,13 @@ class SliceRunner {
     std::array<Value, step_values> values{};
     std::array<float, step_values> master{};
     const bool in_place = tail.master == nullptr;
+    streaming_ = false;
     std::memcpy(values.data(), tail.data, tail.count * sizeof(Value));
     if (reads_masters(pass_)) std::copy_n(tail.master, tail.count, master.begin());
     run_block<Type>({{values.data(), step_values, Type, {}, in_place ? nullptr : master.data()}},
                     place);
     if (pass_ == Pass::census) return;
-    if (in_place) {
+    if (in_place || pass_ == Pass::write_back) {
       std::memcpy(tail.data, values.data(), tail.count * sizeof(Value));
     } else {
       std::copy_n(master.begin(), tail.count, tail.master);
@@ -94,6 +98,10 @@ class SliceRunner {
     if (pass_ == Pass::census || pass_ == Pass::accumulate) return;
     if (pass_ == Pass::refresh) {
       refresh<Type>(block);
+    } else if (pass_ == Pass::write_back) {
+      streaming_ ? write_back<Type, true>(block) : write_back<Type, false>(block);
+    } else if (block.master != nullptr && streaming_) {
+      write<Type, DType::fp32, false, true>(block, block.master, multiplier_);
     } else if (block.master != nullptr) {
       write<Type, DType::fp32, false>(block, block.master, multiplier_);
     } else {
@@ -132,15 +140,18 @@ class SliceRunner {
 
   Pass pass_;
   float multiplier_;
+  bool bypasses_cache_;
+  bool streaming_ = false;
   bool counting_ = false;
   Census census_;
 };
 
 Census run_slice(const Slice& slice) {
-  SliceRunner runner(slice.pass, slice.multiplier);
+  SliceRunner runner(slice);
   slice.for_each_part([&](const Tensor& part, Place place) {
     with_type(part.dtype, [&]<DType Type>() { runner.run_part<Type>(part, place); });
   });
+  if (slice.bypasses_cache) hwy::FlushStream();
   return runner.census();
 }
 

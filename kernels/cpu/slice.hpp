@@ -38,11 +38,16 @@ struct Cursor {
   std::size_t index;
 };
 
-// The values from `begin` up to `end`, which may span many tensors.
-struct Slice {
+struct Task {
   Pass pass;
   Tensors tensors;
   float multiplier;
+  // Results that replace other values go straight to memory, which saves reading those first.
+  bool bypasses_cache;
+};
+
+// The values from `begin` up to `end`, which may span many tensors.
+struct Slice : Task {
   Cursor begin;
   Cursor end;
 

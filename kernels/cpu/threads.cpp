@@ -1,12 +1,14 @@
-// Cuts a list of tensors into slices, runs them on OpenMP's threads, and merges them in order.
+// Cuts a list of tensors into slices, runs them on several threads, and merges them in order.
 // The cuts depend on the shapes alone, so the norm has the same bits on any number of threads.
 #include <omp.h>
 
 #include <algorithm>
 #include <array>
+#include <atomic>
 #include <cstddef>
 
 #include "kernels/arguments.hpp"
+#include "kernels/cpu/helpers.hpp"
 #include "kernels/cpu/slice.hpp"
 #include "scalekeeper/kernels.hpp"
 
@@ -19,6 +21,14 @@ constexpr std::size_t max_slices = 256;
 constexpr std::size_t min_slice_cost = 8 * block_values;
 // Starting on a tensor costs about as much as this many values.
 constexpr std::size_t tensor_cost = 128;
+// PyTorch runs a tensor of up to this many values on one thread, and opens no OpenMP region for it.
+constexpr std::size_t small_tensor = 32768;
+// The values in larger tensors that are worth a region. Its threads are then awake already.
+constexpr std::size_t min_openmp_values = std::size_t{1} << 18;
+// The values that are worth waking a helper for, and each further one.
+constexpr std::size_t values_per_helper = std::size_t{1} << 19;
+// Results of more values than this leave the cache before they are used, so they may bypass it.
+constexpr std::size_t cached_values = std::size_t{1} << 24;
 
 using Cuts = std::array<Cursor, max_slices + 1>;
 
@@ -48,36 +58,64 @@ std::size_t cut(Tensors tensors, Cuts& cuts) {
   return slices;
 }
 
+class SlicedPass final : public SharedWork {
+ public:
+  explicit SlicedPass(const Task& task) : task_(task), slices_(cut(task.tensors, cuts_)) {}
+
+  // A thread starts with the same slices in every pass: on a CPU of several dies, writing what
+  // another thread has just read can take nine times as long. Then it takes what the others have
+  // not reached, from the far end, in case their cores are busy.
+  void join(int thread, int threads) override {
+    // A multiplication follows a census, whose end is still in the cache.
+    const bool backwards = task_.pass == Pass::multiply;
+    const std::size_t share = backwards ? threads - 1 - thread : thread;
+    const std::size_t begin = slices_ * share / threads;
+    const std::size_t own = (slices_ * (share + 1) / threads) - begin;
+    for (std::size_t turn = 0; turn < slices_; ++turn) {
+      const std::size_t place = (begin + (turn < own ? turn : slices_ - 1 - turn + own)) % slices_;
+      const std::size_t s = backwards ? slices_ - 1 - place : place;
+      if (taken_[s].test() || taken_[s].test_and_set()) continue;
+      parts_[s] = run_slice({task_, cuts_[s], cuts_[s + 1]});
+    }
+  }
+
+  [[nodiscard]] Census census() const {
+    Census census;
+    for (std::size_t s = 0; s < slices_; ++s) census = merge(census, parts_[s]);
+    return census;
+  }
+
+ private:
+  Task task_;
+  Cuts cuts_;
+  std::size_t slices_;
+  std::array<std::atomic_flag, max_slices> taken_;
+  std::array<Census, max_slices> parts_;
+};
+
 }  // namespace
 
 Census run(Pass pass, Tensors tensors, float multiplier) {
   require_valid(pass, tensors);
   require_finite(multiplier);
-  Cuts cuts;
-  const std::size_t slices = cut(tensors, cuts);
-  const auto run_one = [&](std::size_t s) {
-    return run_slice({pass, tensors, multiplier, cuts[s], cuts[s + 1]});
-  };
-  if (slices == 1) return run_one(0);
-
-  std::array<Census, max_slices> parts;
-#pragma omp parallel
-  {
-    // A thread has the same slices in every pass: on a CPU of several dies, writing what another
-    // thread has just read can take nine times as long.
-    const auto start_of = [&](int thread) { return slices * thread / omp_get_num_threads(); };
-    const std::size_t begin = start_of(omp_get_thread_num());
-    const std::size_t end = start_of(omp_get_thread_num() + 1);
-    for (std::size_t turn = 0; turn < end - begin; ++turn) {
-      // A multiplication follows a census, whose end is still in the cache.
-      const std::size_t s = pass == Pass::multiply ? end - 1 - turn : begin + turn;
-      parts[s] = run_one(s);
-    }
+  std::size_t values = 0;
+  std::size_t values_in_large = 0;
+  for (const Tensor& tensor : tensors) {
+    values += tensor.count;
+    if (tensor.count > small_tensor) values_in_large += tensor.count;
   }
+  const Task task{pass, tensors, multiplier, values > cached_values};
+  if (values < min_openmp_values) return run_slice({task, {0, 0}, {tensors.size(), 0}});
 
-  Census census;
-  for (std::size_t s = 0; s < slices; ++s) census = merge(census, parts[s]);
-  return census;
+  SlicedPass work(task);
+  if (values_in_large >= min_openmp_values) {
+#pragma omp parallel
+    work.join(omp_get_thread_num(), omp_get_num_threads());
+  } else {
+    const std::size_t wanted = 1 + (values / values_per_helper);
+    run_with_helpers(work, static_cast<int>(lesser<std::size_t>(wanted, omp_get_max_threads())));
+  }
+  return work.census();
 }
 
 }  // namespace scalekeeper::cpu

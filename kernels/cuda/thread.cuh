@@ -13,6 +13,29 @@
 
 namespace scalekeeper::cuda {
 
+// One thread's census, in fewer registers. A thread would need a list of 2^49 values to count 2^32.
+struct Tally {
+  std::uint32_t positive_inf = 0;
+  std::uint32_t negative_inf = 0;
+  std::uint32_t nan = 0;
+  std::uint32_t overflowing = 0;
+  double sum_squares = 0;
+  float max_abs = 0;
+  std::uint32_t first_tensor = Place{}.tensor;
+  std::uint64_t first_index = 0;
+
+  [[nodiscard]] __device__ Census census() const {
+    const Place first{0, first_tensor, first_index};
+    return {positive_inf,
+            negative_inf,
+            nan,
+            overflowing,
+            sum_squares,
+            max_abs,
+            first.known() ? first : Place{}};
+  }
+};
+
 template <DType Type>
 __device__ __forceinline__ float widen(std::uint32_t bits) {
   if constexpr (Type == DType::fp16) {
@@ -108,46 +131,66 @@ __device__ __forceinline__ float max_magnitude(const float (&values)[Count]) {
   return __uint_as_float(max);
 }
 
+// Adds finite values, whose largest magnitude is `max`. There is one fp64 addition for all of them,
+// which even a card with weak fp64 keeps up with.
+template <unsigned Count>
+__device__ __forceinline__ void add_finite(Tally& tally, const float (&values)[Count], float max) {
+  const auto squares = [&](float shift) {
+    float sum = 0;
+#pragma unroll
+    for (unsigned i = 0; i < Count; ++i) sum = __fmaf_rn(values[i] * shift, values[i] * shift, sum);
+    return static_cast<double>(sum);
+  };
+  if (squares_fit_fp32(max)) {
+    tally.sum_squares += squares(1);
+  } else {
+    const Shift shift = shift_towards_one(max);
+    tally.sum_squares = fma(squares(shift.factor), shift.undo_squared, tally.sum_squares);
+  }
+  tally.max_abs = greater(tally.max_abs, max);
+}
+
 // Adds values to the census. A result above `limit`, or NaN, marks an offender. A thread meets its
 // values in order, so the first offender that it meets is its first.
 template <unsigned Count>
-__device__ __forceinline__ void count(Census& census, const float (&values)[Count],
+__device__ __forceinline__ void count(Tally& tally, const float (&values)[Count],
                                       const float (&results)[Count], float max_result, float limit,
                                       const Place& place) {
-  const float max = max_magnitude(values);
-  if (max_result <= limit && squares_fit_fp32(max)) {
-    // The usual case has one fp64 addition for 16 bytes, which even a consumer card keeps up with.
-    float squares = 0;
-#pragma unroll
-    for (unsigned i = 0; i < Count; ++i) squares = __fmaf_rn(values[i], values[i], squares);
-    census.sum_squares += squares;
-    census.max_abs = greater(census.max_abs, max);
+  if (max_result <= limit) {
+    add_finite(tally, values, max_magnitude(values));
     return;
   }
+  float finite[Count];
+  unsigned offenders = 0;  // One bit a value, as in the next three.
+  unsigned infinite = 0;
+  unsigned negative = 0;
+  unsigned nan = 0;
 #pragma unroll
   for (unsigned i = 0; i < Count; ++i) {
     const float abs = fabsf(values[i]);
-    const bool offends = !(fabsf(results[i]) <= limit);
-    if (abs <= rounding_limit(DType::fp32)) {
-      census.overflowing += offends ? 1 : 0;
-      census.sum_squares += static_cast<double>(abs) * abs;
-      census.max_abs = greater(census.max_abs, abs);
-    } else if (values[i] > 0) {
-      ++census.positive_inf;
-    } else if (values[i] < 0) {
-      ++census.negative_inf;
-    } else {
-      ++census.nan;
-    }
-    if (offends && !census.first.known()) census.first = {0, place.tensor, place.index + i};
+    finite[i] = abs < INFINITY ? abs : 0;
+    if (!(fabsf(results[i]) <= limit)) offenders |= 1U << i;
+    if (abs == INFINITY) infinite |= 1U << i;
+    if (values[i] < 0) negative |= 1U << i;
+    if (!(abs <= INFINITY)) nan |= 1U << i;
+  }
+  add_finite(tally, finite, max_magnitude(finite));
+  tally.positive_inf += __popc(infinite & ~negative);
+  tally.negative_inf += __popc(infinite & negative);
+  tally.nan += __popc(nan);
+  tally.overflowing += __popc(offenders & ~infinite & ~nan);
+  if (tally.first_tensor == Place{}.tensor) {
+    tally.first_tensor = place.tensor;
+    tally.first_index = place.index + __ffs(offenders) - 1;
   }
 }
 
 // Runs the pass on `Count` neighbouring values, which the caller has loaded from `index`.
 template <Pass Kind, DType Type, unsigned Count>
-__device__ __forceinline__ void process(Census& census, const Segment& segment, std::uint64_t index,
+__device__ __forceinline__ void process(Tally& tally, const Segment& segment, std::uint64_t index,
                                         const float (&values)[Count], float multiplier) {
-  const bool in_place = !reads_masters(Kind) && segment.master == nullptr;
+  const bool in_place =
+      Kind == Pass::write_back || (!reads_masters(Kind) && segment.master == nullptr);
   // A master need not share the alignment of its source.
   const bool master_aligned =
       (reinterpret_cast<std::uintptr_t>(segment.master) + (index * sizeof(float))) % 16 == 0;
@@ -156,11 +199,15 @@ __device__ __forceinline__ void process(Census& census, const Segment& segment, 
   if constexpr (reads_masters(Kind)) {
     load<DType::fp32>(segment.master, index, master_aligned, results);
   }
+  bool writes = Kind != Pass::census && Kind != Pass::refresh;
 #pragma unroll
   for (unsigned i = 0; i < Count; ++i) {
     if constexpr (Kind == Pass::refresh) {
-      if (widen<Type>(narrow<Type>(results[i])) != values[i]) results[i] = values[i];
-    } else {
+      if (widen<Type>(narrow<Type>(results[i])) != values[i]) {
+        results[i] = values[i];
+        writes = true;
+      }
+    } else if constexpr (Kind != Pass::write_back) {
       // These intrinsics are never fused into one rounding.
       const float product = __fmul_rn(values[i], multiplier);
       results[i] = Kind == Pass::accumulate ? __fadd_rn(product, results[i]) : product;
@@ -171,15 +218,14 @@ __device__ __forceinline__ void process(Census& census, const Segment& segment, 
     const float max_result = Kind == Pass::accumulate
                                  ? max_magnitude(results)
                                  : fabsf(__fmul_rn(max_magnitude(values), multiplier));
-    count(census, values, results, max_result, rounding_limit(in_place ? Type : DType::fp32),
+    count(tally, values, results, max_result, rounding_limit(in_place ? Type : DType::fp32),
           {0, segment.tensor, index});
   }
-  if constexpr (Kind != Pass::census) {
-    if (in_place) {
-      store<Type>(segment.data, index, true, results);
-    } else {
-      store<DType::fp32>(segment.master, index, master_aligned, results);
-    }
+  if (!writes) return;
+  if (in_place) {
+    store<Type>(segment.data, index, true, results);
+  } else {
+    store<DType::fp32>(segment.master, index, master_aligned, results);
   }
 }
 

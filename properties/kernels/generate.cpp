@@ -42,8 +42,8 @@ std::vector<std::uint32_t> values(Choose& choose, DType dtype, int count) {
 
 KernelCase generate_kernel_case(Choose& choose, int longest) {
   KernelCase input;
-  input.pass =
-      choose.among({Pass::census, Pass::multiply, Pass::unscale, Pass::accumulate, Pass::refresh});
+  input.pass = choose.among({Pass::census, Pass::multiply, Pass::unscale, Pass::accumulate,
+                             Pass::refresh, Pass::write_back});
   input.multiplier = std::ldexp(choose.among({1.0F, 1.0F, 0.3F, -1.0F, 0.0F}),
                                 choose.among({0, -16, 1, 9, -126, 126}));
   for (int left = choose.between(0, 4); left > 0; --left) {

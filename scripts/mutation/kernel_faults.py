@@ -8,6 +8,7 @@ LOOPS = "kernels/cpu/loops-inl.hpp"
 CONVERT = "kernels/cpu/convert-inl.hpp"
 THREADS = "kernels/cpu/threads.cpp"
 PASS = "kernels/cuda/pass.cuh"
+MERGE = "kernels/cuda/merge.cuh"
 THREAD = "kernels/cuda/thread.cuh"
 LIST = "kernels/cuda/tensor_list.cu"
 
@@ -90,8 +91,8 @@ KERNEL_FAULTS = [
     (
         "last slice not merged",
         THREADS,
-        "census = merge(census, parts[s]);",
-        "if (!FAULT || s + 1 < slices) SAME",
+        "census = merge(census, parts_[s]);",
+        "if (!FAULT || s + 1 < slices_) SAME",
     ),
     (
         "slices depend on the thread count",
@@ -99,29 +100,59 @@ KERNEL_FAULTS = [
         "(total / max_slices) + 1",
         "(total / (FAULT ? omp_get_max_threads() : max_slices)) + 1",
     ),
-    ("dropped head", PASS, "begin + threadIdx.x < body", "!FAULT && SAME"),
-    ("dropped tail", PASS, "tail + threadIdx.x < end", "!FAULT && SAME"),
+    (
+        "a slice is run twice",
+        THREADS,
+        "taken_[s].test() || taken_[s].test_and_set()",
+        "!FAULT && (SAME)",
+    ),
+    (
+        "a master's NaN is rounded as a number",
+        LOOPS,
+        "hn::Set(Floats(), NAN)",
+        "FAULT ? master : SAME",
+    ),
+    (
+        "masters are not filled by a multiplier of 1",
+        PASS,
+        "segment.master == nullptr",
+        "(FAULT || SAME)",
+    ),
+    ("dropped head", PASS, "begin == 0", "!FAULT && SAME"),
+    ("dropped tail", PASS, "tail + lane() < left", "!FAULT && SAME"),
+    (
+        "the tail is taken to be the last chunk's",
+        PASS,
+        "left - head < chunk_values",
+        "(FAULT ? left <= chunk_values : SAME)",
+    ),
     (
         "head reads past a short tensor",
         PASS,
-        "lesser(begin + ((width - skew) % width), end)",
-        "lesser(begin + ((width - skew) % width), end + FAULT)",
+        "lane() < head",
+        "lane() < head + (FAULT && head == left)",
     ),
     (
         "missing barrier in a block's merge",
-        PASS,
-        "__syncthreads(); if (threadIdx.x < half)",
+        MERGE,
+        "__syncthreads(); if (warp() == 0)",
         "if (!FAULT) SAME",
     ),
     (
         "missing barrier before the last block's merge",
-        PASS,
+        MERGE,
         "__syncthreads(); if (!last)",
         "if (!FAULT) SAME",
     ),
     (
+        "only the first lane's offenders are merged",
+        MERGE,
+        "mine.first.known()",
+        "SAME && (!FAULT || lane() == 0)",
+    ),
+    (
         "block counter not reset",
-        PASS,
+        MERGE,
         "atomicInc(&scratch->blocks_done, gridDim.x - 1)",
         "atomicInc(&scratch->blocks_done, FAULT ? ~0U : gridDim.x - 1)",
     ),
@@ -132,17 +163,18 @@ KERNEL_FAULTS = [
         "(SAME) & (FAULT ? 0xffffffffULL : ~0ULL)",
     ),
     (
-        "search lands one tensor early",
+        "a warp's next tensor is sought too near",
         PASS,
-        "segments[low + half].first_chunk <= chunk",
-        "segments[low + half].first_chunk + 2 * FAULT <= chunk",
+        "segment_count - s - 1, block_warps",
+        "SAME - FAULT",
     ),
     (
         "only the first 256 blocks merged",
-        PASS,
+        MERGE,
         "b < gridDim.x;",
         "b < (FAULT ? lesser(gridDim.x, block_threads) : gridDim.x);",
     ),
+    ("a changed weight does not reach its master", THREAD, "writes = true;", "writes = !FAULT;"),
     (
         "NaN lost in the maximum",
         THREAD,
@@ -161,7 +193,12 @@ KERNEL_FAULTS = [
         "__fadd_rn(product, results[i])",
         "(FAULT ? __fmaf_rn(values[i], multiplier, results[i]) : SAME)",
     ),
-    ("last offender in place of the first", THREAD, "!census.first.known()", "(FAULT || SAME)"),
+    (
+        "last offender in place of the first",
+        THREAD,
+        "tally.first_tensor == Place{}.tensor",
+        "(FAULT || SAME)",
+    ),
     ("huge and tiny squares summed in fp32", THREAD, "squares_fit_fp32(max)", "(FAULT || SAME)"),
     (
         "last batch of tensors not uploaded",

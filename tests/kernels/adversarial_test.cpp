@@ -11,8 +11,8 @@ namespace scalekeeper::properties {
 namespace {
 
 constexpr std::array dtypes{DType::fp16, DType::bf16, DType::fp32};
-constexpr std::array passes{Pass::census, Pass::multiply, Pass::unscale, Pass::accumulate,
-                            Pass::refresh};
+constexpr std::array passes{Pass::census,     Pass::multiply, Pass::unscale,
+                            Pass::accumulate, Pass::refresh,  Pass::write_back};
 
 TensorCase filled(DType dtype, std::size_t count, float magnitude = 1) {
   TensorCase tensor{dtype, std::vector<std::uint32_t>(count)};
@@ -46,8 +46,9 @@ class Adversarial : public OnBackend {
           << "pass " << static_cast<int>(pass) << " times " << multiplier;
     }
     for (TensorCase& tensor : tensors) tensor.master = NAN;
-    EXPECT_EQ(differs(Pass::unscale, multiplier, tensors), "")
-        << "into masters, times " << multiplier;
+    for (const Pass pass : {Pass::multiply, Pass::unscale}) {
+      EXPECT_EQ(differs(pass, multiplier, tensors), "") << "into masters, times " << multiplier;
+    }
   }
 
   // The special value and the pass change from one call to the next, so all pairs come up.
@@ -82,7 +83,7 @@ TEST_P(Adversarial, OneOffenderAtEveryPositionOfAShortTensor) {
   }
 }
 
-// The edges of a warp's and a block's loads, a CPU block, a CUDA chunk and a CPU slice.
+// The edges of a warp's loads, a CUDA chunk, a CPU block, a CUDA block's chunks and a CPU slice.
 TEST_P(Adversarial, OneOffenderAtEveryPositionAroundEachEdge) {
   for (const DType dtype : dtypes) {
     for (const std::size_t edge : {128, 256, 1024, 2048, 4096, 8192, 32768}) {
@@ -129,6 +130,30 @@ TEST_P(Adversarial, EveryShortLengthAndAlignmentLeavesItsSurroundingsAlone) {
       }
     }
     expect_all_passes_agree(0.125F, tensors);
+  }
+}
+
+TEST_P(Adversarial, EveryLengthAndAlignmentAroundACudaChunk) {
+  for (const DType dtype : dtypes) {
+    std::vector<TensorCase> tensors;
+    for (std::size_t count = 1016; count < 1041; ++count) {
+      for (std::size_t skew = 0; skew < 8; ++skew)
+        tensors.emplace_back(filled(dtype, count)).skew = skew;
+    }
+    EXPECT_EQ(differs(Pass::unscale, 0.5F, tensors), "");
+  }
+}
+
+TEST_P(Adversarial, WriteBackRoundsEveryKindOfMaster) {
+  for (const DType dtype : dtypes) {
+    TensorCase tensor = filled(dtype, 300);
+    // Ties both ways, the edges of fp16, and NaNs whose low bits would carry if they were rounded.
+    for (const float master :
+         {1 + 0x1p-11F, 1 + 0x3p-11F, 1 + 0x1p-8F, 1 + 0x3p-8F, -0x1p-25F, 0x3p-25F, 65519.9F,
+          65520.0F, std::bit_cast<float>(0x7fffffff), std::bit_cast<float>(0x7f800001)}) {
+      tensor.master = master;
+      EXPECT_EQ(differs(Pass::write_back, 1, {tensor}), "") << master;
+    }
   }
 }
 

@@ -2,10 +2,14 @@
 #include <gmock/gmock.h>
 #include <omp.h>
 #include <sanitizer/asan_interface.h>
+#include <sys/wait.h>
+#include <unistd.h>
 
 #include <array>
 #include <cmath>
+#include <thread>
 
+#include "kernels/cpu/slice.hpp"
 #include "scalekeeper/kernels.hpp"
 #include "tests/kernels/huge_buffer.hpp"
 #include "tests/kernels/on_backend.hpp"
@@ -40,6 +44,71 @@ TEST(Cpu, TheCensusHasTheSameBitsOnAnyNumberOfThreads) {
   }
   omp_set_num_threads(usual);
   EXPECT_EQ(properties::difference(first, reference::run(Pass::census, tensors, 1)), "");
+}
+
+// Enough small tensors to be worth several threads.
+class SmallTensors {
+ public:
+  explicit SmallTensors(std::size_t count) : values_(count * each, 1) {
+    for (std::size_t t = 0; t < count; ++t) tensors_.push_back({&values_[t * each], each});
+  }
+
+  [[nodiscard]] bool each_value_is_run_once() {
+    cpu::multiply(tensors_, 4);
+    return cpu::unscale(tensors_, 0.25F).sum_squares == 16.0 * static_cast<double>(values_.size());
+  }
+
+ private:
+  static constexpr std::size_t each = 32768;
+  std::vector<float> values_;
+  std::vector<Tensor> tensors_;
+};
+
+TEST(Cpu, SmallTensorsRunInAForkedChild) {
+  const int usual = omp_get_max_threads();
+  omp_set_num_threads(3);
+#pragma omp parallel
+  [[maybe_unused]] const volatile int started = omp_get_thread_num();
+  for (const std::size_t count : {4, 10, 64}) {
+    SmallTensors list(count);
+    ASSERT_TRUE(list.each_value_is_run_once());
+    const pid_t child = fork();
+    if (child == 0) {
+      alarm(60);
+      _exit(list.each_value_is_run_once() ? 0 : 1);
+    }
+    int status = -1;
+    waitpid(child, &status, 0);
+    EXPECT_EQ(status, 0) << count << " tensors";
+  }
+  omp_set_num_threads(usual);
+}
+
+TEST(Cpu, SeveralThreadsRunSmallTensorsAtOnce) {
+  const auto caller = [](int threads) {
+    omp_set_num_threads(threads);
+    SmallTensors list(50);
+    for (int turn = 0; turn < 20; ++turn) EXPECT_TRUE(list.each_value_is_run_once());
+  };
+  const std::jthread first(caller, 2);
+  const std::jthread second(caller, 4);
+}
+
+// Only lists far larger than the cache do so, which is why this goes around cpu::run.
+TEST(Cpu, ResultsThatBypassTheCacheAreTheSame) {
+  using namespace properties;
+  for (const Pass pass : {Pass::unscale, Pass::write_back}) {
+    KernelCase input{pass, 0.5F, {}};
+    for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
+      for (const std::size_t skew : {0, 8})
+        input.tensors.push_back({dtype, std::vector(20'001, 0x3c01U), skew, 0.1F, skew});
+    }
+    const Backend bypassing{
+        "", [](Pass kind, Tensors tensors, float multiplier, auto /*memory*/) {
+          return cpu::run_slice({{kind, tensors, multiplier, true}, {0, 0}, {tensors.size(), 0}});
+        }};
+    EXPECT_EQ(difference_from_reference(bypassing, input), "");
+  }
 }
 
 TEST(Cpu, IndicesPastTwoToThe32) {

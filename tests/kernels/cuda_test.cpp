@@ -4,6 +4,7 @@
 #include <array>
 #include <cmath>
 
+#include "kernels/cuda/layout.hpp"
 #include "properties/kernels/cuda_host.hpp"
 #include "scalekeeper/cuda/kernels.hpp"
 #include "tests/kernels/huge_buffer.hpp"
@@ -37,9 +38,11 @@ TEST_P(Cuda, AListIsReusedAndFollowsItsTensorsToNewAddresses) {
   EXPECT_THROW(list.run(Pass::accumulate, 1.0F, nullptr), std::invalid_argument);
 }
 
-// Only beyond 2048 chunks does a block take several, and stop in the middle of a tensor.
-TEST_P(Cuda, BlocksShareTensorsWhenThereAreMoreChunksThanBlocks) {
-  KernelCase input{Pass::unscale, 0.5F, std::vector(4500, TensorCase{DType::fp32, {0x3f800000}})};
+// Only then does a warp take several chunks, and move on from one tensor to another.
+TEST_P(Cuda, BlocksShareTensorsWhenThereAreMoreChunksThanWarps) {
+  constexpr std::size_t tensors = (std::size_t{2} * cuda::max_blocks * cuda::block_warps) + 400;
+  KernelCase input{Pass::unscale, 0.5F,
+                   std::vector(tensors, TensorCase{DType::fp32, {0x3f800000}})};
   input.tensors[1000] = {DType::bf16, std::vector<std::uint32_t>(100'001, 0x4040), 3};
   input.tensors[1000].bits[90'000] = 0x7f80;
   EXPECT_EQ(difference_from_reference(GetParam(), input), "");
@@ -70,7 +73,8 @@ TEST_P(Cuda, IndicesPastTwoToThe32) {
       0,    DType::fp16};
   const auto scratch = std::make_unique<cuda::Scratch>();
   cuda::launch(cuda::pass_kernel<Pass::unscale>, 2, cuda::block_threads, nullptr, &segment, 1U,
-               std::uint64_t{2}, cuda::Multiplier(2.0F), scratch.get());
+               cuda::chunks_in(HugeBuffer::count - HugeBuffer::aliased), cuda::Multiplier(2.0F),
+               scratch.get());
   const Census census = fetch(&scratch->total);
 #else
   const Tensor tensor{data, HugeBuffer::count, DType::fp16};

@@ -10,8 +10,8 @@ for card in "$oldest" sm_90; do
     -I"$source_dir/kernels/include" "$source_dir/kernels/cuda/tensor_list.cu" 2>report
   clean=$(grep -A1 'properties for .*pass_kernel' report |
     grep -c ' 0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads')
-  ((clean == 5)) || fail "$card: $(cat report)"
-  # Each of the five kernels has four loads in flight for each of three types.
+  ((clean == 6)) || fail "$card: $(cat report)"
+  # Each of the five kernels that read the data has four loads in flight for each of three types.
   loads=$(grep -Ec 'ld\.global\.cg\.v4\.[ub]32' tensor_list.ptx)
   ((loads >= 60)) || fail "$card has only $loads loads of 16 bytes"
   grep -Eq 'st\.global\.wb\.v4\.[ub]32' tensor_list.ptx || fail "$card has no store of 16 bytes"

@@ -16,7 +16,9 @@ Census run(Pass pass, Tensors tensors, float multiplier);
 
 namespace scalekeeper::cpu {
 
-// The best SIMD that this CPU has, on OpenMP's threads. Reads memory once and allocates nothing.
+// The best SIMD that this CPU has, on as many threads as OpenMP allows. Reads memory once, and
+// allocates nothing once its threads have started. If no tensor has more than 32,768 values it
+// opens no OpenMP region, so it is safe in a forked child and does not wait for a busy core.
 // Everything but the norm equals the reference. The norm is within 1e-5 of it, and has the same
 // bits on every run and thread count.
 Census run(Pass pass, Tensors tensors, float multiplier);

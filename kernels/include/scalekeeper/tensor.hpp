@@ -39,14 +39,17 @@ enum class Pass : std::uint8_t {
   // For weights that may have been changed since their masters were: master = x, unless it
   // already rounds to x. Takes no census, and every tensor needs a master.
   refresh,
+  // For weights whose masters were stepped: x = master, rounded. Takes no census, and every tensor
+  // needs a master.
+  write_back,
 };
 
 [[nodiscard]] SCALEKEEPER_HD constexpr bool takes_census(Pass pass) {
-  return pass != Pass::multiply && pass != Pass::refresh;
+  return pass == Pass::census || pass == Pass::unscale || pass == Pass::accumulate;
 }
 
 [[nodiscard]] SCALEKEEPER_HD constexpr bool reads_masters(Pass pass) {
-  return pass == Pass::accumulate || pass == Pass::refresh;
+  return pass == Pass::accumulate || pass == Pass::refresh || pass == Pass::write_back;
 }
 
 }  // namespace scalekeeper
