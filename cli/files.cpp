@@ -1,6 +1,7 @@
 #include "cli/files.hpp"
 
 #include <cerrno>
+#include <cstdio>
 #include <cstring>
 #include <filesystem>
 #include <fstream>
@@ -45,13 +46,19 @@ void write_file(const std::string& path, const std::string& content,
     }
   }
   std::ofstream file(path, std::ios::binary);
-  file << content << std::flush;
+  file << content;
+  file.close();
   if (!file) fail(path, std::strerror(errno));
 }
 
 void print_json(const nlohmann::ordered_json& json) {
   fmt::print("{}\n",
              json.dump(2, ' ', /*ensure_ascii=*/true, nlohmann::json::error_handler_t::replace));
+}
+
+void finish_output() {
+  if (!std::cout.flush() || std::fflush(stdout) != 0 || std::ferror(stdout) != 0)
+    fail("standard output", std::strerror(errno));
 }
 
 }  // namespace scalekeeper::cli

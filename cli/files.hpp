@@ -18,4 +18,7 @@ void write_file(const std::string& path, const std::string& content,
 
 void print_json(const nlohmann::ordered_json& json);
 
+// Throws if any of standard output could not be written, as on a full disk.
+void finish_output();
+
 }  // namespace scalekeeper::cli

@@ -6,6 +6,7 @@
 #include <functional>
 
 #include "cli/commands.hpp"
+#include "cli/files.hpp"
 
 namespace scalekeeper::cli {
 namespace {
@@ -83,7 +84,9 @@ int run(int argc, char** argv) {
 
 int main(int argc, char** argv) {
   try {
-    return scalekeeper::cli::run(argc, argv);
+    const int status = scalekeeper::cli::run(argc, argv);
+    scalekeeper::cli::finish_output();
+    return status;
   } catch (const std::exception& error) {
     std::fprintf(stderr, "scalekeeper: %s\n", error.what());
     return scalekeeper::cli::exit_unusable;
