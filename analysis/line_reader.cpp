@@ -22,7 +22,8 @@ std::size_t narrow_utf16(char* text, std::size_t size, std::size_t low) {
 
 }  // namespace
 
-LineReader::LineReader(std::istream& in) : in_(in), buffer_(block_bytes) {}
+LineReader::LineReader(std::istream& in, std::optional<char> break_after)
+    : in_(in), break_after_(break_after), buffer_(block_bytes) {}
 
 std::size_t LineReader::find(char wanted, std::size_t from) const {
   return std::min(std::string_view(buffer_.data(), end_).find(wanted, from), end_);
@@ -65,13 +66,21 @@ bool LineReader::refill() {
   return size > 0;
 }
 
+std::string_view LineReader::take_piece() {
+  if (std::exchange(on_new_line_, false)) ++line_number_;
+  const std::string_view text(&buffer_[begin_], line_limit);
+  const std::size_t last = break_after_ ? text.rfind(*break_after_) : std::string_view::npos;
+  if (last == std::string_view::npos)
+    throw InputError(fmt::format("line {} is longer than the limit of 1 MiB", line_number_));
+  after_cr_ = false;
+  begin_ += last + 1;
+  return text.substr(0, last + 1);
+}
+
 std::optional<std::string_view> LineReader::next() {
   for (;;) {
     const std::size_t stop = std::min(next_lf_, next_cr_);
-    if (stop - begin_ > line_limit) {
-      throw InputError(fmt::format("line {} is longer than the limit of 1 MiB",
-                                   line_number_ + (on_new_line_ ? 1 : 0)));
-    }
+    if (stop - begin_ > line_limit) return take_piece();
     if (stop == end_ && refill()) continue;
     if (begin_ == end_) return std::nullopt;
 

@@ -15,7 +15,8 @@ class LineReader {
  public:
   static constexpr std::size_t line_limit = std::size_t{1} << 20;
 
-  explicit LineReader(std::istream& in);
+  // A line over the limit comes in pieces, if each can end in the character `break_after`.
+  explicit LineReader(std::istream& in, std::optional<char> break_after = std::nullopt);
 
   // Valid until the next call. Throws InputError for a line over the limit, or a binary file.
   std::optional<std::string_view> next();
@@ -25,11 +26,13 @@ class LineReader {
   [[nodiscard]] std::uint64_t bytes_read() const { return bytes_read_; }
 
  private:
+  std::string_view take_piece();
   bool refill();
   void inspect_start();
   [[nodiscard]] std::size_t find(char wanted, std::size_t from) const;
 
   std::istream& in_;
+  std::optional<char> break_after_;
   std::vector<char> buffer_;
   std::size_t begin_ = 0;
   std::size_t end_ = 0;

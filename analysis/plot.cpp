@@ -69,6 +69,37 @@ struct Axis {
   }
 };
 
+// Round numbers on an axis of logarithms: evenly spaced within one decade, then 1, 2 and 5 times
+// a power of ten, and then the powers alone.
+std::vector<double> decade_ticks(const Axis& axis) {
+  const double decades = axis.high - axis.low;
+  if (decades > 2.5) return axis.ticks(/*whole=*/true);
+  std::vector<double> ticks;
+  if (decades < 1 && std::abs(axis.high) < 100) {
+    for (const double value :
+         Axis{std::pow(10, axis.low), std::pow(10, axis.high)}.ticks(/*whole=*/false))
+      ticks.push_back(std::log10(value));
+    return ticks;
+  }
+  for (int decade = static_cast<int>(std::floor(axis.low)); decade <= axis.high; ++decade) {
+    for (const double digit : {1, 2, 5}) {
+      const double tick = decade + std::log10(digit);
+      if (tick >= axis.low && tick <= axis.high) ticks.push_back(tick);
+    }
+  }
+  return ticks;
+}
+
+std::vector<std::pair<double, std::string>> labelled_ticks(const Axis& axis, YAxis kind) {
+  std::vector<std::pair<double, std::string>> all;
+  for (const double tick :
+       kind == YAxis::decades ? decade_ticks(axis) : axis.ticks(kind == YAxis::powers_of_two)) {
+    all.emplace_back(tick, fmt::format("{}{:.6g}", kind == YAxis::powers_of_two ? "2^" : "",
+                                       kind == YAxis::decades ? std::pow(10, tick) : tick));
+  }
+  return all;
+}
+
 // Of the points in one column of pixels, only the first, lowest, highest and last are kept.
 std::string trace_path(const Series& series, const Axis& x, const Axis& y) {
   std::string path;
@@ -139,10 +170,9 @@ std::string draw(const Panel& panel, Axis x, double width) {
 
   std::string svg = label(left, top - 9, "start",
                           R"(<tspan font-weight="bold">)" + xml(panel.title) + "</tspan>");
-  for (const double tick : y.ticks(panel.powers_of_two)) {
+  for (const auto& [tick, text] : labelled_ticks(y, panel.y_axis)) {
     svg += stroke(fmt::format("M{} {:.1f}H{}", x.from, y.pixel(tick), x.to), "#e4e4e4", 1);
-    svg += label(left - 6, y.pixel(tick) + 4, "end",
-                 fmt::format("{}{:.6g}", panel.powers_of_two ? "2^" : "", tick));
+    svg += label(left - 6, y.pixel(tick) + 4, "end", text);
   }
   for (const double tick : x.ticks(/*whole=*/true))
     svg += label(x.pixel(tick), y.from + 15, "middle", fmt::format("{:.10g}", tick));

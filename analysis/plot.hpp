@@ -26,9 +26,15 @@ struct Series {
   std::vector<Point> points{};  // Those that are not finite are left out.
 };
 
+enum class YAxis : std::uint8_t {
+  linear,
+  powers_of_two,  // The values are base-2 exponents, and so are the labels.
+  decades,        // The values are base-10 logarithms, and the labels are plain numbers.
+};
+
 struct Panel {
   std::string title;
-  bool powers_of_two = false;  // The y values are exponents.
+  YAxis y_axis = YAxis::linear;
   std::vector<Series> series{};
   std::string x_label = "step";
   bool shares_x = false;  // Its x axis also covers the other panels that set this.

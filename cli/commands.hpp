@@ -24,7 +24,7 @@ struct SimulateOptions {
 int simulate(const SimulateOptions& options);
 
 struct ExplainOptions {
-  std::string log;
+  std::vector<std::string> logs;
   std::string plot;
   bool json = false;
 };

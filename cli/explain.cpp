@@ -54,29 +54,33 @@ Json or_null(const auto& value) { return value ? Json(*value) : Json(); }
 
 Json as_json(const Explanation& explanation) {
   Json findings = Json::array();
-  for (const auto& [kind, at, text] : explanation.findings) {
+  for (const auto& [kind, at, text, file] : explanation.findings) {
     findings.push_back({{"kind", kind},
                         {"step", or_null(at.step)},
                         {"line", at.line > 0 ? Json(at.line) : Json()},
                         {"message", text}});
+    if (!file.empty()) findings.back()["file"] = file;
   }
   const auto& stop = explanation.would_stop;
-  return {
+  Json json{
       {"verdict", to_string(explanation.verdict)},
       {"summary", explanation.summary},
-      {"skipped_steps", explanation.run.tally.skipped()},
+      {"skipped_steps", explanation.skipped_steps},
       {"final_scale", or_null(explanation.run.scale)},
       {"findings", findings},
       {"advice", explanation.advice},
       {"would_stop", stop ? Json{{"step", or_null(stop->step)}, {"line", stop->line}} : Json()}};
+  if (!explanation.file.empty()) json["file"] = explanation.file;
+  return json;
 }
 
 void print_text(const Explanation& explanation) {
   const analysis::Run& run = explanation.run;
   fmt::print("{}: {}\n\n", to_string(explanation.verdict), explanation.summary);
+  if (!explanation.file.empty()) fmt::print("In {}:\n", analysis::printable(explanation.file));
   for (const analysis::Finding& finding : explanation.findings) fmt::print("- {}\n", finding.text);
   fmt::print("{}Skipped steps: {}. Final scale: {}.\n", explanation.findings.empty() ? "" : "\n",
-             run.tally.skipped(), run.scale ? fmt::format("{}", *run.scale) : "not shown");
+             explanation.skipped_steps, run.scale ? fmt::format("{}", *run.scale) : "not shown");
   if (explanation.would_stop)
     fmt::print("scalekeeper would have stopped by {}.\n", describe(*explanation.would_stop));
   if (!explanation.advice.empty()) {
@@ -86,18 +90,43 @@ void print_text(const Explanation& explanation) {
   }
 }
 
+Explanation explain_file(const std::string& path) {
+  Explanation explanation;
+  read_file(path, [&](std::istream& in) {
+    Progress progress(path);
+    explanation = analysis::explain(in, [&](std::uint64_t bytes) { progress.show(bytes); });
+  });
+  return explanation;
+}
+
+bool can_be_read_again(const std::string& path) {
+  return path != "-" && std::filesystem::is_regular_file(path);
+}
+
+Explanation explain_files(const ExplainOptions& options) {
+  if (options.logs.size() == 1) return explain_file(options.logs.front());
+  std::vector<Explanation> parts;
+  for (const std::string& path : options.logs) {
+    Explanation& part = parts.emplace_back(explain_file(path));
+    part.file = path;
+    // A job can have thousands of ranks. The file that decides is read again for its plot.
+    if (can_be_read_again(path)) part.run.series = {};
+  }
+  Explanation whole = analysis::combine_files(std::move(parts));
+  if (!options.plot.empty() && can_be_read_again(whole.file))
+    whole.run.series = explain_file(whole.file).run.series;
+  return whole;
+}
+
 }  // namespace
 
 int explain(const ExplainOptions& options) {
-  Explanation explanation;
-  read_file(options.log, [&](std::istream& in) {
-    Progress progress(options.log);
-    explanation = analysis::explain(in, [&](std::uint64_t bytes) { progress.show(bytes); });
-  });
+  const Explanation explanation = explain_files(options);
   if (!options.plot.empty()) {
+    const std::string& path = explanation.file.empty() ? options.logs.front() : explanation.file;
     const std::string name =
-        options.log == "-" ? "the log" : std::filesystem::path(options.log).filename().string();
-    write_file(options.plot, plot(explanation, name), {options.log});
+        path == "-" ? "the log" : std::filesystem::path(path).filename().string();
+    write_file(options.plot, plot(explanation, name), options.logs);
   }
   if (options.json) {
     print_json(as_json(explanation));

@@ -38,7 +38,10 @@ CLI::App* add_simulate(CLI::App& app, SimulateOptions& options) {
 CLI::App* add_explain(CLI::App& app, ExplainOptions& options) {
   CLI::App* command =
       app.add_subcommand("explain", "Say from a training log what went wrong, if anything did");
-  command->add_option("LOG", options.log, "The log, or - for standard input")->required();
+  command
+      ->add_option("LOG", options.logs,
+                   "The log, one for each rank or launch, or - for standard input")
+      ->required();
   command->add_option("--plot", options.plot, "Draw the scale and the loss, with the skips marked")
       ->type_name("FILE.svg")
       ->check(must_be_svg);

@@ -87,7 +87,7 @@ Panel panel_of(const std::vector<Result>& results, const Trace& trace, const std
   constexpr std::array colours{"#0059b3", "#e69f00", "#009e73", "#cc79a7", "#8c6d46"};
   const Variant* variant = results.front().variant;
   Panel panel{fmt::format("{} ({})", std::filesystem::path(path).stem().string(), variant->name),
-              true};
+              analysis::YAxis::powers_of_two};
   // Scales far above every scaler's would squash the picture, and say nothing.
   const Replay& own = results.front().replays[t];
   const double sky = *std::ranges::max_element(own.exponents) + 8;

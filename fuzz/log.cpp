@@ -32,13 +32,19 @@ void test_one(Bytes input) {
     require(std::ranges::count(svg, '<') == std::ranges::count(svg, '>'),
             "text stays text in the plot");
 
+    const analysis::Explanation as_two_ranks = combine_files({found, found});
+    require(
+        as_two_ranks.verdict == found.verdict && as_two_ranks.skipped_steps == found.skipped_steps,
+        "a second rank that says the same changes nothing");
+
     if (text.find('\r') != std::string::npos || text.starts_with("\xff\xfe") ||
         text.starts_with("\xfe\xff"))
       return;
     const analysis::Explanation again = explain(boost::replace_all_copy(text, "\n", "\r\n"));
-    require(
-        again.verdict == found.verdict && again.run.tally.skipped() == found.run.tally.skipped(),
-        "CRLF changes nothing");
+    require(again.verdict == found.verdict && again.skipped_steps == found.skipped_steps,
+            "CRLF changes nothing");
+    require(explain(text + "\nsomething overflowed\n").verdict != analysis::Verdict::healthy,
+            "a last line about trouble rules out healthy");
   } catch (const analysis::InputError& error) {
     require_plain(error.what());
   }

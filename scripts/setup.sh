@@ -2,7 +2,7 @@
 # Installs and builds things, for the other scripts. They run from the top of the checkout.
 
 library_packages=(g++ cmake ninja-build libboost1.81-dev libfmt-dev libhwy-dev nlohmann-json3-dev)
-cli_packages=(libcli11-dev)
+cli_packages=(libcli11-dev libre2-dev)
 test_packages=("${library_packages[@]}" "${cli_packages[@]}" libboost-context1.81-dev libgtest-dev
   libgmock-dev librapidcheck-dev libbenchmark-dev libeigen3-dev libopenmpi-dev openmpi-bin spin git)
 clang_packages=(clang-19 libclang-rt-19-dev libomp-19-dev llvm-19)

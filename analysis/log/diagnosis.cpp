@@ -1,42 +1,35 @@
-// From what a run went through to a verdict, its evidence, and advice in the live scaler's words.
+// From what a run went through to a verdict, with advice in the live scaler's words.
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <array>
+#include <cmath>
 #include <tuple>
 #include <utility>
 
 #include "analysis/log/explain.hpp"
+#include "analysis/log/findings.hpp"
+#include "analysis/log/quotes.hpp"
 
 namespace scalekeeper::analysis {
 namespace {
 
-// In 183 healthy public runs, no burst after the start was longer.
-constexpr std::uint64_t normal_burst = 3;
 constexpr std::uint64_t fewest_losses = 4;
+// A healthy run loses up to 2% of its steps, so a few in a short log can be chance.
+constexpr std::uint64_t fewest_lost = 5;
+// A falling loss vouches for the last steps if it shows within this many losses.
+constexpr std::uint64_t last_losses = 16;
+// Halving from PyTorch's first scale reaches 1 in this many steps.
+constexpr std::uint64_t longest_search = 16;
+constexpr std::uint64_t all_losses = UINT64_MAX;
 
 constexpr std::string_view what_to_log =
     "Log the loss, the gradient norm, the loss scale and each skipped step, and include the end of "
     "the run. DeepSpeed prints skips only at log level INFO, and PyTorch's GradScaler never does.";
 
-std::string counted(std::uint64_t count, std::string_view one, std::string_view many) {
-  return fmt::format("{} {}", count, count == 1 ? one : many);
-}
-
-std::string where(const Span& span) {
-  if (span.first.line == span.last.line) return "at " + describe(span.first);
-  return fmt::format("from {} to {}", describe(span.first), describe(span.last));
-}
-
-std::string story(const Burst& burst) {
-  std::string text = fmt::format(
-      "{} {}", counted(burst.skips.count, "step was skipped", "steps in a row were skipped"),
-      where(burst.skips));
-  if (burst.scale_before && burst.scale_after && *burst.scale_after < *burst.scale_before) {
-    text += fmt::format(", while the scale fell from {} to {}", *burst.scale_before,
-                        *burst.scale_after);
-  }
-  return text;
+bool is_stalling(const Share& lost) { return lost.part >= fewest_lost && lost.exceeds(10); }
+bool is_suspect(const Share& lost) {
+  return is_stalling(lost) || (lost.part >= 3 && lost.exceeds(4));
 }
 
 class Diagnosis {
@@ -44,10 +37,10 @@ class Diagnosis {
   explicit Diagnosis(Explanation& out) : out_(out), run_(out.run) {}
 
   void write() {
-    tell_earlier_trouble();
-    tell_the_end();
+    out_.skipped_steps = run_.tally.skipped();
+    tell_trouble(run_, out_.findings);
     judge();
-    if (out_.verdict == Verdict::healthy) tell_why_normal();
+    if (out_.verdict == Verdict::healthy) tell_why_normal(run_, out_.findings);
     const auto last_if_general = [](const Finding& each) {
       return std::tuple(each.at.line - 1, each.kind);
     };
@@ -55,73 +48,11 @@ class Diagnosis {
   }
 
  private:
-  void find(const char* kind, const Position& at, std::string text) {
-    out_.findings.push_back({kind, at, std::move(text)});
-  }
-
   void conclude(Verdict verdict, std::string summary, std::string advice) {
     out_.verdict = verdict;
     out_.summary = std::move(summary);
     out_.advice = std::move(advice);
     if (verdict < Verdict::diverging) out_.would_stop = run_.would_stop;
-  }
-
-  void doubt(std::string why) {
-    conclude(Verdict::inconclusive, std::move(why), std::string(what_to_log));
-  }
-
-  void tell_earlier_trouble() {
-    if (const Burst& first = run_.first_burst; first.skips.count > 1) {
-      find("startup", first.skips.first,
-           story(first) +
-               ". At the start that is normal: the scaler is looking for a scale that fits.");
-    }
-    if (const Burst& longest = run_.longest_burst; longest.skips.count > normal_burst) {
-      find("burst", longest.skips.first, story(longest) + ", and then training went on.");
-    }
-    if (const std::uint64_t earlier =
-            run_.bad_losses.count - std::min(run_.bad_losses.count, run_.final_bad_losses.count);
-        earlier > 0) {
-      find("isolated_nonfinite_loss", run_.bad_losses.first,
-           fmt::format("{} not finite and recovered, first at {}.",
-                       counted(earlier, "loss was", "losses were"),
-                       describe(run_.bad_losses.first)));
-    }
-    for (const auto& [figures, start, end] : run_.rises) {
-      find(
-          end ? "spike" : "diverging", start,
-          fmt::format("From {} the {} rose far above its usual level ({:.4g} against {:.4g}){}.",
-                      describe(start), figures.in_loss ? "loss" : "gradient norm", figures.now,
-                      figures.usual, end ? ", until " + describe(*end) : " and did not come back"));
-    }
-    if (run_.earlier_abort) {
-      find("abort", run_.earlier_abort->at,
-           fmt::format("An earlier run aborted at {} ({}).", describe(run_.earlier_abort->at),
-                       to_string(run_.earlier_abort->cause)));
-    }
-    if (run_.restarts.count > 0)
-      find("restart", run_.restarts.last,
-           fmt::format("The run starts again at {}.", describe(run_.restarts.last)));
-  }
-
-  void tell_the_end() {
-    if (const Span& bad = run_.final_bad_losses; bad.count > 0) {
-      find("nonfinite_loss", bad.first,
-           fmt::format(
-               "The last {} not finite, {}.{}", counted(bad.count, "loss is", "losses are"),
-               where(bad),
-               run_.zero_meant_nan ? " The Hugging Face Trainer logs such a loss as 0." : ""));
-    }
-    if (const Burst& burst = run_.final_burst; burst.skips.count > normal_burst) {
-      const bool at_floor = burst.incurable.count > 0 && has_dynamic_scale() && run_.scale;
-      find("final_burst", burst.skips.first,
-           story(burst) + (at_floor ? fmt::format(". From {} no lower scale could help.",
-                                                  describe(burst.incurable.first))
-                                    : "."));
-    }
-    if (run_.abort)
-      find("abort", run_.abort->at,
-           fmt::format("The trainer aborted at {}.", describe(run_.abort->at)));
   }
 
   // The other frameworks all call their floor min_loss_scale.
@@ -130,25 +61,41 @@ class Diagnosis {
   }
 
   [[nodiscard]] bool has_dynamic_scale() const { return run_.dynamic.value_or(false); }
+  [[nodiscard]] bool diverging() const { return !run_.rises.empty() && !run_.rises.back().end; }
+  [[nodiscard]] bool scale_collapsed() const {
+    return !run_.own && run_.scale && *run_.scale < lowest_useful_scale;
+  }
+
+  // Some trainers log the mean norm of many steps, which one skip makes NaN.
+  [[nodiscard]] bool norms_may_be_means() const { return !run_.one_step_norms && run_.stride > 1; }
+
+  // The log ends in such norms, and the loss shows that steps are applied all the same.
+  [[nodiscard]] bool ends_in_harmless_norms() const {
+    const std::uint64_t stretch =
+        std::max<std::uint64_t>(run_.final_bad_norms, run_.has_epoch_length ? enough_skips : 0);
+    return run_.final_burst.of_norms && norms_may_be_means() && !run_.tally.shows_skips() &&
+           (run_.has_epoch_length || run_.final_bad_norms >= enough_skips) &&
+           run_.recent.loss_falls(std::min(stretch, last_losses));
+  }
 
   void judge() {
     const Cause aborted = run_.abort ? run_.abort->cause : Cause::none;
-    const bool out_of_patience = run_.final_burst.incurable.count >= patience;
-    if (run_.final_bad_losses.count >= 2 || aborted == Cause::nonfinite_loss) {
+    const Burst& burst = run_.final_burst;
+    const bool learns_meanwhile = burst.of_norms && run_.recent.loss_falls(run_.final_bad_norms);
+    const bool no_step_applied = burst.incurable.count >= enough_skips && !learns_meanwhile;
+    const bool no_norm_finite =
+        run_.final_bad_norms > longest_search && !has_dynamic_scale() && !learns_meanwhile;
+    const std::string stalling = why_stalling();
+    // In a run that keeps losing a few batches in a row, the last few are nothing new.
+    const bool as_before = !run_.abort && !stalling.empty() &&
+                           run_.final_bad_losses.count <= run_.longest_recovered_bad_losses;
+    if ((run_.final_bad_losses.count >= 2 && !as_before) || aborted == Cause::nonfinite_loss) {
       conclude(Verdict::nonfinite_loss, "The loss itself is not finite, so no loss scale can help.",
                advice(Cause::nonfinite_loss));
-    } else if (aborted == Cause::stuck_at_floor || (out_of_patience && has_dynamic_scale())) {
-      const bool loss_seen = run_.finite_losses.count > 0 && run_.final_bad_losses.count == 0;
-      conclude(
-          Verdict::stuck_at_floor,
-          fmt::format("The gradients overflow even at the lowest scale{}, so no step is applied.",
-                      loss_seen ? ", though the logged loss is finite" : ""),
-          (diverging() ? advice(Warning::diverging) + " " : "") +
-              advice(Cause::stuck_at_floor, vocabulary()) +
-              (run_.scale == 1 && !run_.own
-                   ? " DeepSpeed's own scaler cannot go below 1; scalekeeper's can."
-                   : ""));
-    } else if (aborted != Cause::none || out_of_patience) {
+    } else if (aborted == Cause::stuck_at_floor ||
+               (has_dynamic_scale() && (no_step_applied || scale_collapsed()))) {
+      conclude_stuck();
+    } else if (aborted != Cause::none || no_step_applied || no_norm_finite) {
       conclude(
           Verdict::nonfinite_gradients,
           "The gradients are not finite step after step, and no dynamic loss scale is shown that "
@@ -159,79 +106,163 @@ class Diagnosis {
           Verdict::diverging,
           "Training is diverging. Any overflows and falling scale are a symptom, not the cause.",
           advice(Warning::diverging));
+    } else if (!stalling.empty()) {
+      out_.findings.push_back({"stalling", {}, stalling});
+      conclude(Verdict::stalling, "Training goes on, but many of its steps are lost.",
+               advice(Warning::stalling));
     } else {
       judge_health();
     }
   }
 
-  [[nodiscard]] bool diverging() const { return !run_.rises.empty() && !run_.rises.back().end; }
-
-  void judge_health() {
-    const Burst& burst = run_.final_burst;
-    const Window& window = run_.last_window;
-    const bool counters_vouch =
-        run_.trained && run_.tally.has_counter() &&
-        run_.tally.steps() >= std::max(run_.tally.skipped() + patience, window.steps + 1);
-    if (run_.final_bad_losses.count > 0) {
-      doubt(
-          "The log ends in one loss that is not finite. That may be one bad batch, or the start of "
-          "a failure.");
-    } else if (burst.skips.count > normal_burst || burst.incurable.count > 1) {
-      doubt(run_.trained
-                ? "The log ends in a burst of skips, before it shows whether training recovers."
-                : "The log ends while the scaler is still looking for a scale. So far that is "
-                  "normal.");
-    } else if (window.steps >= patience && 2 * window.skipped > window.steps &&
-               run_.tally.steps() > window.steps) {
-      doubt(
-          fmt::format("{} of the last {} steps were skipped, and the log ends before it shows why.",
-                      window.skipped, window.steps));
-    } else if (run_.rising) {
-      doubt("The log ends in a sharp rise, before it shows whether that is a spike or divergence.");
-    } else if (run_.losses_at_last_trouble && run_.finite_losses.count > 0 &&
-               run_.finite_losses.count < *run_.losses_at_last_trouble + fewest_losses) {
-      doubt("A run ended badly, and the log shows too little of the one after it.");
-    } else if (run_.finite_losses.count < fewest_losses && !counters_vouch) {
-      doubt(run_.finite_losses.count + run_.tally.skipped() == 0
-                ? "No losses or skipped steps were found in this text."
-                : "The log shows too little to tell whether training works.");
-    } else if (run_.equal_losses >= patience && (run_.last_loss != 0 || run_.first_loss == 0)) {
-      doubt(fmt::format(
-          "The last {} losses are all {:.6g}, so the log does not show that anything is learned.",
-          run_.equal_losses, run_.last_loss));
-    } else {
-      conclude(Verdict::healthy,
-               run_.tally.skipped() > 0
-                   ? "This is normal. Steps are skipped now and then, and training goes on."
-                   : "Training goes on, and the log shows no skipped step.",
-               "");
-    }
+  void conclude_stuck() {
+    const bool loss_seen = run_.finite_losses.count > 0 && run_.final_bad_losses.count == 0;
+    conclude(
+        Verdict::stuck_at_floor,
+        fmt::format("The gradients overflow even at the lowest scale{}, so no step is applied.",
+                    loss_seen ? ", though the logged loss is finite" : ""),
+        (diverging() ? advice(Warning::diverging) + " " : "") +
+            advice(Cause::stuck_at_floor, vocabulary()) +
+            (run_.scale == 1 && !run_.own
+                 ? " DeepSpeed's own scaler cannot go below 1; scalekeeper's can."
+                 : ""));
   }
 
-  void tell_why_normal() {
-    const std::uint64_t later =
-        run_.tally.skipped() - std::min(run_.tally.skipped(), run_.first_burst.skips.count);
-    const std::uint64_t steps = run_.tally.steps();
-    if (steps >= 64 && later * 10 > steps) {
-      find("stalling", {},
-           fmt::format("{} of {} steps were skipped after the start, which is many. {}", later,
-                       steps, advice(Warning::stalling)));
-    } else if (later > 0) {
-      find("occasional_skips", {},
-           fmt::format(
-               "{} after the start. {}", counted(later, "step was skipped", "steps were skipped"),
-               run_.dynamic == false ? "A few bad batches do no harm."
-                                     : "A dynamic scaler keeps raising its scale until a step "
-                                       "overflows, so healthy runs skip up to 2% of theirs."));
+  // Where the log counts its steps and its skips, that is better evidence than a few samples.
+  [[nodiscard]] bool counts_lost_steps() const {
+    return run_.tally.shows_skips() && run_.recent.lost_steps().whole > 0;
+  }
+
+  // Empty if it is not. One burst that is still open may be a failure or a passing search.
+  [[nodiscard]] std::string why_stalling() const {
+    const Span& open = run_.final_burst.skips;
+    const bool open_has_gaps = open.last.x - open.first.x > 1.5 * static_cast<double>(open.count) &&
+                               !run_.tally.has_counter();
+    const auto has_recurred = [](const Share& lost, std::uint64_t at_the_end) {
+      return is_stalling(lost) && lost.part >= at_the_end + 2;
+    };
+    if (const Share lost = run_.recent.lost_steps();
+        has_recurred(lost, open_has_gaps ? 0 : open.count))
+      return fmt::format("{} of the last {} steps were skipped.", lost.part, lost.whole);
+    if (run_.stalling_warning)
+      return fmt::format("The scaler's stalling warning still stands at {}.",
+                         describe(*run_.stalling_warning));
+    if (counts_lost_steps() || run_.own) return "";
+    if (const Share bad = run_.recent.losses.share();
+        has_recurred(bad, run_.final_bad_losses.count) && (run_.stride <= 1 || bad.exceeds(4)))
+      return fmt::format("{} of the last {} losses were not finite.", bad.part, bad.whole);
+    if (const Share bad = run_.recent.norms.share();
+        has_recurred(bad, run_.final_bad_norms) && !norms_may_be_means())
+      return fmt::format("{} of the last {} gradient norms were not finite.", bad.part, bad.whole);
+    return "";
+  }
+
+  void judge_health() {
+    std::string doubt = doubt_about_skips();
+    if (doubt.empty()) doubt = doubt_about_losses();
+    if (has_unread_line_near_end()) {
+      const Quote& quote = *run_.unread;
+      out_.findings.push_back(
+          {"unread", quote.at,
+           fmt::format("Line {} was not understood: {}", quote.at.line, excerpt(quote.text))});
+      if (doubt.empty()) doubt = "A line near the end speaks of trouble, and was not understood.";
     }
-    if (run_.finite_losses.count > 1) {
-      find("loss", {},
-           fmt::format("The loss goes from {:.4g} to {:.4g}, {}.", run_.first_loss, run_.last_loss,
-                       where(run_.finite_losses)));
-    } else {
-      find("loss", {},
-           fmt::format("The log shows no training loss, but its counters show {} steps.", steps));
+    if (!doubt.empty()) {
+      conclude(Verdict::inconclusive, std::move(doubt), std::string(what_to_log));
+      return;
     }
+    conclude(Verdict::healthy,
+             run_.tally.skipped() > 0
+                 ? "This is normal. Steps are skipped now and then, and training goes on."
+                 : "Training goes on, and the log shows no skipped step.",
+             "");
+  }
+
+  // The end is the last quarter of the lines that report progress, and from 3 to 32 of them.
+  [[nodiscard]] bool has_unread_line_near_end() const {
+    const std::uint64_t records = run_.records.count;
+    return run_.unread &&
+           records - run_.unread->records_before < std::clamp<std::uint64_t>(records / 4, 3, 32);
+  }
+
+  // Each of these is empty if there is no doubt.
+  [[nodiscard]] std::string doubt_about_skips() const {
+    const Burst& burst = run_.final_burst;
+    if (run_.final_bad_losses.count > 0)
+      return "The log ends in one loss that is not finite. That may be one bad batch, or the start "
+             "of a failure.";
+    const bool is_harmless = ends_in_harmless_norms();
+    if (run_.final_bad_norms > 1 && !is_harmless)
+      return "The log ends in gradient norms that are not finite, and does not show whether any "
+             "steps between them are applied.";
+    if ((burst.skips.count > normal_burst || burst.incurable.count > 1) && !is_harmless) {
+      return run_.trained
+                 ? "The log ends in a burst of skips, before it shows whether training recovers."
+                 : "The log ends while the scaler is still looking for a scale. So far that is "
+                   "normal.";
+    }
+    const bool norms_are_means = is_harmless || (norms_may_be_means() && run_.has_epoch_length &&
+                                                 run_.recent.loss_falls(all_losses));
+    const bool samples_are_suspect = is_suspect(run_.recent.losses.share()) ||
+                                     (is_suspect(run_.recent.norms.share()) && !norms_are_means);
+    if (is_suspect(run_.recent.lost_steps()) || (samples_are_suspect && !counts_lost_steps()))
+      return "Several of the last steps were lost, and the log does not show how many in all.";
+    const bool fell_in_silence = run_.scale &&
+                                 *run_.scale <= std::min(1.0, run_.highest_scale / 256) &&
+                                 !run_.tally.shows_skips() && !run_.recent.loss_falls(last_losses);
+    if (!run_.own && (run_.scale_shown_as_zero || scale_collapsed() || fell_in_silence))
+      return "The loss scale ends very low, and the log does not show whether steps are still "
+             "applied.";
+    return "";
+  }
+
+  [[nodiscard]] std::string doubt_about_losses() const {
+    const std::uint64_t losses = run_.finite_losses.count;
+    const bool counters_vouch = run_.trained && run_.tally.has_counter() &&
+                                run_.tally.steps() >= std::max(run_.tally.skipped() + enough_skips,
+                                                               run_.last_window.steps + 1);
+    if (3 * run_.steps_back > 2 * run_.records.count)
+      return "The lines go from the last step to the first. Put them in the order of the run.";
+    if (run_.rising)
+      return "The log ends in a sharp rise, before it shows whether that is a spike or divergence.";
+    if (run_.losses_at_last_trouble && losses > 0 &&
+        losses < *run_.losses_at_last_trouble + fewest_losses)
+      return "The run was in trouble, and the log shows too little of what came after it.";
+    if ((losses < fewest_losses && !counters_vouch) ||
+        (losses > 1 && losses == run_.losses_at_last_restart + 1)) {
+      return losses + run_.tally.skipped() == 0
+                 ? "No losses or skipped steps were found in this text."
+                 : "The log shows too little to tell whether training works.";
+    }
+    if (run_.must_fall && !run_.recent.loss_falls(all_losses))
+      return "The loss jumps where the step count starts again, and does not fall. That may be a "
+             "new launch, or divergence.";
+    if (run_.missing_losses.is_unusual(3))
+      return fmt::format("The last {} rows have no loss, and some tools write NaN that way.",
+                         run_.missing_losses.count());
+    return doubt_about_learning();
+  }
+
+  [[nodiscard]] std::string doubt_about_learning() const {
+    // In reinforcement learning, a loss that is small or has either sign is often exactly 0.
+    const bool zero_is_natural =
+        run_.last_loss == 0 &&
+        (run_.has_negative_loss || std::abs(run_.last_nonzero_loss) < 0.05) &&
+        (run_.last_nonzero_loss != 0 || run_.has_fresh_norm);
+    const bool is_frozen = run_.equal_losses.is_unusual(
+        run_.last_loss == 0 && !run_.has_fresh_norm ? 1 : enough_skips - 1);
+    if (is_frozen && !zero_is_natural) {
+      return fmt::format(
+          "The last {} losses are all {:.6g}, so the log does not show that anything is learned.",
+          run_.equal_losses.count() + 1, run_.last_loss);
+    }
+    const bool may_be_rounded =
+        run_.recent.loss_falls(last_losses) || std::abs(run_.last_loss) < 1e-3;
+    if (run_.final_zero_norms > 1 && !zero_is_natural && !may_be_rounded)
+      return fmt::format(
+          "The last {} gradient norms are 0, so the log does not show that anything is learned.",
+          run_.final_zero_norms);
+    return "";
   }
 
   Explanation& out_;
@@ -241,14 +272,9 @@ class Diagnosis {
 }  // namespace
 
 std::string_view to_string(Verdict verdict) {
-  constexpr std::array names{"nonfinite_loss", "stuck_at_floor", "nonfinite_gradients",
-                             "diverging",      "healthy",        "inconclusive"};
+  constexpr std::array names{"nonfinite_loss", "stuck_at_floor", "nonfinite_gradients", "diverging",
+                             "stalling",       "healthy",        "inconclusive"};
   return names.at(static_cast<std::size_t>(verdict));
-}
-
-std::string describe(const Position& at) {
-  return at.step ? fmt::format("step {} (line {})", *at.step, at.line)
-                 : fmt::format("line {}", at.line);
 }
 
 Explanation diagnose(Run run, std::vector<Finding> findings) {

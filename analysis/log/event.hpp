@@ -12,13 +12,13 @@
 namespace scalekeeper::analysis {
 
 enum class Field : std::uint8_t {
-  step,   // Counts optimizer steps.
-  tick,   // Counts something: steps, micro-batches, or either within an epoch.
-  bar,    // A progress bar's position.
-  epoch,  // With `tick` and `length`, the epoch's number and length.
-  length,
   loss,
   norm,
+  tick,    // Counts something: steps, micro-batches, or either within an epoch.
+  step,    // Counts optimizer steps.
+  bar,     // A progress bar's position.
+  epoch,   // It may have a fraction.
+  length,  // The ticks in an epoch.
   scale,   // The scale after the step.
   from,    // The scale before it.
   total,   // Skips since the run began.
@@ -28,34 +28,45 @@ enum class Field : std::uint8_t {
   fp16,  // Whether it is enabled.
   rank,
   id,   // Tells apart skips that look alike.
-  own,  // The version of our own record.
-  unused,
+  own,  // The version of our own record, or 0 for one of our messages.
+  optimizer,
+  stalling,   // Whether our scaler's warning of that name stands.
+  one_step,   // The norm is that of a single step, not a mean over several.
+  no_loss,    // The loss is null or its cell is empty.
+  trouble,    // A counter of skips or NaNs whose exact meaning is unknown.
+  factor,     // What `scale` is still to be multiplied by.
+  log_scale,  // The base-2 logarithm of `scale`.
 };
 
-inline constexpr std::array<std::string_view, 18> field_names{
-    "step",  "tick",   "bar",  "epoch", "length", "loss", "norm", "scale", "from",
-    "total", "recent", "nans", "floor", "fp16",   "rank", "id",   "own",   "_"};
+inline constexpr auto field_names = std::to_array<std::string_view>(
+    {"loss", "norm",      "tick",     "step",     "bar",     "epoch",   "length", "scale",
+     "from", "total",     "recent",   "nans",     "floor",   "fp16",    "rank",   "id",
+     "own",  "optimizer", "stalling", "one_step", "no_loss", "trouble", "factor", "log_scale"});
 
-// What a match means, besides its fields.
+// What a piece of a line means, besides its fields.
 enum class Meaning : std::uint8_t {
-  // The fields add to the line's record:
+  // These add to the line's figures:
   figures,
-  filtered_loss,  // Hugging Face's, which logs a NaN loss as 0.
-  bar,
-  evaluation,  // Plain losses later in the line are not the training loss.
+  harmless,  // It only sounds like trouble.
+  summary,   // The rest of the line holds settings or totals, not the figures of a step.
   // Each of these is an event of its own:
   skip,
   numbered_skip,  // `id` is the step's number, so equal lines are surely one skip.
-  skip_detail,    // A further line about a skip. It counts only in a log without numbered ones.
+  skip_detail,    // The scale fell. That is a skip, unless the skip had a line of its own.
   scale_set,
   start,  // Of a run, with a dynamic scale or with one unknown.
   dynamic_scale,
   no_dynamic_scale,
   abort,
   config,  // A DeepSpeed JSON config begins.
+  note,    // An origin or a rescue in our own record.
+  unread,  // The line speaks of trouble, and was not understood.
 };
 
+// NOLINTNEXTLINE(*-member-init): clearing `values` would take a tenth of a long log's time.
 struct Event {
+  Event() {}  // NOLINT(modernize-use-equals-default)
+
   Meaning meaning = Meaning::figures;
   Cause cause = Cause::none;  // Of an abort.
   std::uint32_t present = 0;  // A bit for each field.
@@ -63,6 +74,7 @@ struct Event {
   std::uint64_t line = 0;
   std::uint64_t source = 0;  // A hash of the process's label, where lines have one.
   double time = -1;          // Seconds into the day, for skips that show it.
+  std::string_view text;     // The line, if it may have to be quoted.
   std::array<double, field_names.size()> values;
 
   [[nodiscard]] bool has(Field field) const { return (present & mask(field)) != 0; }
@@ -85,7 +97,7 @@ struct Event {
 
   // It shows that the trainer has got further.
   [[nodiscard]] bool is_progress() const {
-    return meaning <= Meaning::filtered_loss &&
+    return meaning == Meaning::figures &&
            (present & (mask(Field::step) | mask(Field::loss) | mask(Field::norm))) != 0;
   }
 

@@ -5,21 +5,19 @@
 #include <array>
 #include <future>
 
-#include "analysis/line_reader.hpp"
-#include "analysis/log/follower.hpp"
+#include "analysis/log/followers.hpp"
+#include "analysis/log/json_lines.hpp"
 #include "analysis/log/printed_config.hpp"
 #include "analysis/log/scanner.hpp"
 
 namespace scalekeeper::analysis {
 namespace {
 
-// Most logs are judged whole from this many events. Later ones are followed a chunk at a time.
-constexpr std::size_t first_batch = 60'000;
-
 class Chunk {
  public:
   // Returns whether more lines may follow.
-  bool fill(LineReader& reader) {
+  bool fill(JsonLines& reader, const Tables& likely_tables) {
+    assumed_tables_ = likely_tables;
     text_.clear();
     lines_.clear();
     bool more = true;
@@ -30,16 +28,23 @@ class Chunk {
       lines_.push_back({text_.size(), line->size(), reader.line_number()});
       text_ += *line;
     }
-    scanning_ =
-        std::async(more ? std::launch::async : std::launch::deferred, [this] { scan_all(); });
+    scanning_ = std::async(more ? std::launch::async : std::launch::deferred, [this] {
+      make_plain();
+      scan_all();
+    });
     return more;
   }
 
-  // Empty if it was not filled since the last call.
-  std::span<Event> take_events(PrintedConfig& config) {
+  // Empty if it was not filled since the last call. `tables` goes from the chunk's start to its
+  // end.
+  std::span<const Event> take_events(PrintedConfig& config, Tables& tables) {
     if (!scanning_.valid()) return {};
     scanning_.get();
-    if (config.open() || has_config_) read_configs(config);
+    if (config.open() || has_config_ || tables != assumed_tables_) {
+      assumed_tables_ = tables;
+      scan_all(&config);
+    }
+    tables = scanner_.tables();
     return events_;
   }
 
@@ -53,33 +58,34 @@ class Chunk {
     std::uint64_t number;
   };
 
-  std::string_view text_of(const Line& line) {
-    return plain({&text_[line.offset], line.size}, storage_);
-  }
-
-  void scan_all() {
+  // A config is read only in the log's own order. Its event comes where its text ends.
+  void scan_all(PrintedConfig* config = nullptr) {
     events_.clear();
-    for (const Line& line : lines_) scan(text_of(line), line.number, events_);
-    has_config_ = std::ranges::count(events_, Meaning::config, &Event::meaning) > 0;
-  }
-
-  // Scans again, with each config's event where its text ends.
-  void read_configs(PrintedConfig& config) {
-    events_.clear();
+    has_config_ = false;
+    scanner_.set_tables(assumed_tables_);
     for (const Line& line : lines_) {
-      const std::string_view text = text_of(line);
-      if (config.open()) config.add(text);
-      scan(text, line.number, events_);
+      const std::string_view text(&text_[line.offset], line.size);
+      if (config != nullptr && config->open()) config->add(text);
+      scanner_.scan(text, line.number, events_);
       if (!events_.empty() && events_.back().meaning == Meaning::config) {
         events_.pop_back();
-        config.begin(text, line.number);
+        has_config_ = true;
+        if (config != nullptr) config->begin(text, line.number);
       }
-      if (const std::optional<Event> event = config.take_event()) events_.push_back(*event);
+      if (config == nullptr) continue;
+      if (const std::optional<Event> event = config->take_event()) events_.push_back(*event);
     }
   }
 
+  // Most chunks have no colour codes, and are not looked at line by line.
+  void make_plain() {
+    if (is_plain(text_)) return;
+    for (Line& line : lines_) line.size = analysis::make_plain({&text_[line.offset], line.size});
+  }
+
   std::string text_;
-  std::string storage_;
+  Scanner scanner_;
+  Tables assumed_tables_;
   std::vector<Line> lines_;
   std::vector<Event> events_;
   bool has_config_ = false;
@@ -89,29 +95,20 @@ class Chunk {
 }  // namespace
 
 Explanation explain(std::istream& log, const std::function<void(std::uint64_t)>& on_progress) {
-  LineReader reader(log);
+  JsonLines reader(log);
   PrintedConfig config;
-  Follower follower;
-  std::optional<std::vector<Event>> held(std::in_place);
-  const auto follow = [&](Chunk& chunk) {
-    const std::span<const Event> events = chunk.take_events(config);
-    if (!held) {
-      follower.follow(events);
-      return;
-    }
-    held->insert(held->end(), events.begin(), events.end());
-    if (held->size() >= first_batch) follower.follow(*std::exchange(held, std::nullopt));
-  };
+  Tables tables;
+  Followers followers;
+  const auto follow = [&](Chunk& chunk) { followers.follow(chunk.take_events(config, tables)); };
 
   std::array<Chunk, 3> chunks;
   std::size_t turn = 0;
-  while (chunks[turn++ % chunks.size()].fill(reader)) {
+  while (chunks[turn++ % chunks.size()].fill(reader, tables)) {
     follow(chunks[turn % chunks.size()]);
     if (on_progress) on_progress(reader.bytes_read());
   }
   for (std::size_t i = 0; i < chunks.size(); ++i) follow(chunks[(turn + i) % chunks.size()]);
-  if (held) follower.follow(*held);
-  return diagnose(std::move(follower).finish(), config.findings());
+  return std::move(followers).finish(config.findings());
 }
 
 }  // namespace scalekeeper::analysis

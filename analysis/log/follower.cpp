@@ -3,25 +3,25 @@
 
 #include <algorithm>
 #include <cmath>
+#include <map>
 #include <utility>
 
+#include "analysis/log/quotes.hpp"
 #include "scaler/policy.hpp"
 
 namespace scalekeeper::analysis {
 namespace {
 
-// A scaler without a floor is held to ours.
-const double lowest_useful_scale = std::ldexp(1, Policy{}.min_exponent);
 // Halving from 2^32 to a floor of 1 takes about this many skips.
 constexpr std::uint64_t longest_descent = 34;
 // No framework grows its scale within fewer steps by default.
 constexpr std::uint64_t shortest_window = 16;
 
+constexpr std::size_t notes_kept = 16;
+
 }  // namespace
 
-Follower::Follower()
-    : referee_({.min_scale = 1, .max_scale = 1, .on_failure = OnFailure::return_decision},
-               nullptr) {}
+const double lowest_useful_scale = std::ldexp(1, Policy{}.min_exponent);
 
 void Follower::follow(std::span<const Event> events) {
   calibrate(events);
@@ -32,10 +32,18 @@ void Follower::follow(std::span<const Event> events) {
 void Follower::calibrate(std::span<const Event> events) {
   copies_.survey(events);
   if (calibrated_) return;
+  // The most frequent kind of loss is the training loop's.
+  std::map<std::uint64_t, int> count_of_shape;
+  for (int most = 0; const Event& event : events) {
+    if (!event.has(Field::loss) || event.shape == 0 || ++count_of_shape[event.shape] <= most)
+      continue;
+    most = count_of_shape[event.shape];
+    usual_shape_ = event.shape;
+  }
   std::vector<double> steps;
   int losses = 0;
   for (const Event& event : events) {
-    if (!event.has(Field::loss)) continue;
+    if (!event.has(Field::loss) || event.shape != usual_shape_) continue;
     const auto step = event.has(Field::step) ? event.get(Field::step) : event.get(Field::tick);
     if (step && !steps.empty() && steps.back() == *step) continue;
     if (step) steps.push_back(*step);
@@ -54,29 +62,62 @@ void Follower::calibrate(std::span<const Event> events) {
 void Follower::take(const Event& event) {
   if (event.has(Field::floor) && event[Field::floor] > 0) run_.floor = event[Field::floor];
   run_.own = run_.own || event.has(Field::own);
-  if (event.has(Field::fp16)) run_.dynamic = event[Field::fp16] == 1;
-  if (event.is_progress() || event.meaning == Meaning::abort || event.meaning == Meaning::start)
-    settle_skip(std::nullopt, run_.scale);
-  if (event.is_skip()) {
-    take_skip(event);
-  } else if (event.meaning <= Meaning::filtered_loss) {
+  if (event.has(Field::fp16) && event.get(Field::id) == 16) run_.dynamic = event[Field::fp16] == 1;
+  if (open_skip_ &&
+      (event.is_progress() || event.meaning == Meaning::abort || event.meaning == Meaning::start))
+    settle_skip(std::nullopt, std::nullopt);
+  if (event.meaning == Meaning::figures) {
     take_record(event);
+  } else if (event.is_skip()) {
+    take_skip(event);
   } else if (event.meaning == Meaning::abort) {
-    if (!run_.abort) run_.abort = {event.cause, clock_.at(event)};
+    if (!run_.abort) run_.abort = {event.cause, numbered(event)};
     since_abort_ = 0;
   } else if (event.meaning == Meaning::start) {
     restart(clock_.at(event));
+  } else if (event.meaning == Meaning::note) {
+    take_note(event);
+  } else if (event.meaning == Meaning::unread) {
+    take_unread(event);
   } else {
-    const bool grew = event.has(Field::from) && event[Field::scale] > event[Field::from];
-    if (grew || event.meaning != Meaning::scale_set) {
-      settle_skip(std::nullopt, run_.scale);
-    } else {
-      settle_skip(event.get(Field::from), event.get(Field::scale));
-    }
-    if (event.meaning != Meaning::scale_set) run_.dynamic = event.meaning == Meaning::dynamic_scale;
-    if (grew) note_applied();
-    if (event.has(Field::scale)) set_scale(event[Field::scale], clock_.at(event));
+    take_scale_line(event);
   }
+}
+
+// Our own lines name their step.
+Position Follower::numbered(const Event& event) const {
+  if (!event.has(Field::id)) return clock_.at(event);
+  return {event.line, static_cast<std::uint64_t>(event[Field::id]), event[Field::id]};
+}
+
+void Follower::take_scale_line(const Event& event) {
+  const bool grew = event.has(Field::from) && event.get(Field::scale) > event[Field::from];
+  const bool tells_of_skip = !grew && event.meaning == Meaning::scale_set;
+  if (event.meaning != Meaning::scale_set) run_.dynamic = event.meaning == Meaning::dynamic_scale;
+  if (event.has(Field::from) && !run_.dynamic) run_.dynamic = true;
+  settle_skip(tells_of_skip ? event.get(Field::from) : std::nullopt,
+              tells_of_skip ? event.get(Field::scale) : std::nullopt);
+  if (grew) note_applied();
+  if (event.has(Field::scale)) set_scale(event[Field::scale], clock_.at(event));
+}
+
+void Follower::take_note(const Event& note) {
+  std::optional<Finding> finding = read_note(note.text, note.line);
+  if (!finding) {
+    take_unread(note);
+    return;
+  }
+  if (run_.notes.size() == notes_kept) run_.notes.pop_back();
+  // The repair ends the trouble that led to it.
+  if (finding->kind == "rescue") run_.abort.reset();
+  run_.notes.push_back(std::move(*finding));
+}
+
+void Follower::take_unread(const Event& event) {
+  if (!run_.unread) run_.unread.emplace();
+  run_.unread->at = clock_.at(event);
+  run_.unread->text = event.text.substr(0, longest_quote + 1);
+  run_.unread->records_before = run_.records.count;
 }
 
 // Whether the scale must have grown since the last skip, which takes applied steps.
@@ -93,20 +134,23 @@ bool Follower::grew_back(const Event& skip, const Position& at) const {
 }
 
 void Follower::take_skip(const Event& skip) {
-  numbered_skips_ = numbered_skips_ || skip.meaning == Meaning::numbered_skip;
   if (skip.has(Field::scale) && !run_.dynamic) run_.dynamic = true;
-  if (numbered_skips_ && skip.meaning == Meaning::skip_detail) {
+  if (skip.meaning == Meaning::skip_detail && skip.has(Field::scale) &&
+      (open_skip_ || skips_have_details_)) {
+    skips_have_details_ = true;
     // The skip is counted already, and this line adds its scales.
     settle_skip(skip.get(Field::from), skip[Field::scale]);
     set_scale(skip[Field::scale], clock_.at(skip));
     return;
   }
   if (!copies_.is_new(skip)) return;
-  settle_skip(std::nullopt, run_.scale);
+  settle_skip(std::nullopt, std::nullopt);
 
   Position at = clock_.next_skip(skip);
   if (skip.meaning == Meaning::numbered_skip) {
-    at = {skip.line, static_cast<std::uint64_t>(skip[Field::id]), skip[Field::id]};
+    at = numbered(skip);
+    // Where skips are all that a log shows, they are its clock.
+    if (run_.records.count == 0) run_.recent.set_time(*at.step);
     const Span& before = run_.final_burst.skips;
     if (before.count > 0 && before.last.x + 1 < at.x) note_applied();
   } else if (grew_back(skip, at)) {
@@ -114,14 +158,14 @@ void Follower::take_skip(const Event& skip) {
   }
   run_.tally.count_line();
   open_skip_ = at;
-  if (skip.meaning != Meaning::numbered_skip)
-    settle_skip(skip.get(Field::from), skip.get(Field::scale));
+  if (skip.has(Field::scale)) settle_skip(skip.get(Field::from), skip.get(Field::scale));
 }
 
 void Follower::settle_skip(std::optional<double> from, std::optional<double> to) {
   const std::optional<Position> at = std::exchange(open_skip_, std::nullopt);
   if (!at) return;
   if (from) set_scale(*from, *at);
+  run_.recent.lose_steps(1, is_warming_up());
   add_skips(*at, 1, to);
 }
 
@@ -129,18 +173,19 @@ void Follower::add_skips(const Position& at, std::uint64_t count,
                          std::optional<double> scale_after) {
   Burst& burst = run_.final_burst;
   if (burst.skips.count == 0) burst.scale_before = run_.scale;
-  usual_quiet_ = burst.skips.count == 0 ? 0 : std::max(usual_quiet_, quiet_);
+  most_quiet_ = burst.skips.count == 0 ? 0 : std::max(most_quiet_, quiet_);
+  least_quiet_ = burst.skips.count <= 1 ? quiet_ : std::min(least_quiet_, quiet_);
   quiet_ = 0;
   burst.skips.add(at, count);
+  trouble_.add_skips(at, count, burst.of_norms, {run_.trained, run_.scale});
 
   // Hysteresis also leaves a scale unchanged, but not for long.
   unchanged_ = scale_after && scale_after == run_.scale ? unchanged_ + count : 0;
   bool incurable = run_.dynamic == false;
   if (scale_after) {
-    if (unchanged_ >= patience && burst.incurable.count == 0 &&
+    if (unchanged_ >= enough_skips && burst.incurable.count == 0 &&
         *scale_after > run_.floor.value_or(1)) {
       burst.incurable.add(at, unchanged_ - count);
-      strike(at, unchanged_ - count, 1);
       run_.floor = scale_after;
     }
     incurable = incurable || *scale_after < lowest_useful_scale ||
@@ -149,26 +194,21 @@ void Follower::add_skips(const Position& at, std::uint64_t count,
     incurable = incurable || (!run_.dynamic && run_.trained) || burst.skips.count > longest_descent;
   }
   if (incurable) burst.incurable.add(at, count);
-  if (incurable || run_.final_bad_losses.count > 0) {
-    strike(at, count, run_.final_bad_losses.count > 0 ? NAN : 1);
-  } else {
-    unjudged_ += count;
-  }
-  run_.skips.add(at, (run_.scale ? run_.scale : scale_after).value_or(0));
+  run_.series.skips.add(at, (run_.scale ? run_.scale : scale_after).value_or(0));
   if (scale_after) set_scale(*scale_after, at);
 }
 
 void Follower::set_scale(double scale, const Position& at) {
   run_.scale = scale;
+  run_.highest_scale = std::max(run_.highest_scale, scale);
+  run_.scale_shown_as_zero = false;
   if (run_.final_burst.skips.count > 0 && quiet_ <= 1) run_.final_burst.scale_after = scale;
-  run_.scales.add(at, scale);
+  run_.series.scales.add(at, scale);
 }
 
-void Follower::strike(const Position& at, std::uint64_t count, Loss loss) {
-  for (count = std::min(count, patience); count > 0 && !run_.would_stop; --count) {
-    referee_has_strikes_ = true;
-    if (referee_.step(Evidence::of_flag(true, loss)).action == Action::failed) run_.would_stop = at;
-  }
+// The scaler is still looking for its first scale.
+bool Follower::is_warming_up() const {
+  return !run_.trained && run_.final_burst.skips.count <= longest_descent;
 }
 
 void Follower::note_applied() {
@@ -182,15 +222,8 @@ void Follower::end_burst() {
     if (run_.final_burst.skips.count > kept.skips.count) kept = run_.final_burst;
     run_.final_burst = {};
   }
-  unchanged_ = unjudged_ = 0;
-  if (run_.final_bad_losses.count > 0) return;
-  if (run_.would_stop) {
-    referee_.reset();
-  } else if (referee_has_strikes_) {
-    (void)referee_.step(Evidence::of_flag(false));
-  }
-  referee_has_strikes_ = false;
-  run_.would_stop.reset();
+  unchanged_ = 0;
+  trouble_.end_skips();
 }
 
 void Follower::restart(const Position& at) {
@@ -199,8 +232,9 @@ void Follower::restart(const Position& at) {
     // At most a line that somebody quoted above the log.
     run_.tally = {};
     run_.final_burst = {};
-    run_.skips = run_.scales = {};
+    run_.series.skips = run_.series.scales = {};
     run_.scale.reset();
+    run_.highest_scale = 0;
   } else if (run_.restarts.count == 0 || run_.finite_losses.last.line > run_.restarts.last.line) {
     run_.restarts.add(at);
   }
@@ -210,16 +244,28 @@ void Follower::restart(const Position& at) {
   }
   if (run_.abort) run_.earlier_abort = std::exchange(run_.abort, std::nullopt);
   if (rising) run_.rises.back().end = at;
+  run_.losses_at_last_restart = run_.finite_losses.count;
   run_.final_bad_losses = {};
   end_burst();
+  run_.trained = run_.must_fall = false;
+  run_.final_bad_norms = run_.final_zero_norms = 0;
+  run_.stalling_warning.reset();
+  run_.recent.restart();
+  trouble_ = {};
   copies_.restart();
   trends_ = {};
-  usual_shape_ = shape_run_ = 0;
-  bad_norms_ = 0;
+  epoch_ = counter_ = -1;
 }
 
 Run Follower::finish() && {
-  settle_skip(std::nullopt, run_.scale);
+  settle_skip(std::nullopt, std::nullopt);
+  if (run_.dynamic == true && !run_.own) run_.tally.note_guard();
+  // Our own scaler has said whether it stopped, and its patience may not be the default.
+  if (!run_.own) {
+    run_.would_stop = trouble_.would_stop(run_);
+  } else if (run_.abort) {
+    run_.would_stop = run_.abort->at;
+  }
   // No more samples will come, so a few will do if they are far worse than the run has ever been.
   Trend& loss = trends_.loss;
   run_.rising = std::max(loss.score, trends_.log_norm.score) >= 3;

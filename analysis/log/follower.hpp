@@ -6,15 +6,13 @@
 
 #include "analysis/log/copies.hpp"
 #include "analysis/log/run.hpp"
-#include "scalekeeper/scaler.hpp"
+#include "analysis/log/would_stop.hpp"
 #include "scaler/reports/trend.hpp"
 
 namespace scalekeeper::analysis {
 
 class Follower {
  public:
-  Follower();
-
   // Each batch is looked over first, to learn how often the log reports and how many processes do.
   void follow(std::span<const Event> events);
   Run finish() &&;
@@ -24,20 +22,28 @@ class Follower {
   void take(const Event& event);
   void take_skip(const Event& skip);
   void settle_skip(std::optional<double> from, std::optional<double> to);
+  void take_scale_line(const Event& event);
+  void take_note(const Event& note);
+  void take_unread(const Event& event);
   void take_record(const Event& record);
   void take_window(const Event& record, const Window& window, const Position& at);
+  void take_scale(const Event& record, const Position& at);
   void take_loss(const Event& record, const Position& at);
   void take_norm(const Event& record, const Position& at);
   void take_trends(const Position& at);
 
+  [[nodiscard]] Position numbered(const Event& event) const;
+  [[nodiscard]] bool is_warming_up() const;
   [[nodiscard]] bool is_stray_loss(const Event& record);
-  [[nodiscard]] bool is_rerun(const Event& record, const Position& before) const;
+  [[nodiscard]] bool is_new_launch(const Event& record);
+  [[nodiscard]] bool is_hidden_nan(const Event& record) const;
+  [[nodiscard]] bool burst_is_over() const;
   [[nodiscard]] bool is_another_copy(const Event& record);
   [[nodiscard]] bool grew_back(const Event& skip, const Position& at) const;
   void set_scale(double scale, const Position& at);
   void add_skips(const Position& at, std::uint64_t count, std::optional<double> scale_after);
   void add_bad_losses(const Position& at, std::uint64_t count);
-  void strike(const Position& at, std::uint64_t count, Loss loss);
+  void add_finite_loss(const Event& record, const Position& at);
   void note_applied();
   void end_burst();
   void restart(const Position& at);
@@ -45,28 +51,40 @@ class Follower {
   Run run_;
   Clock clock_;
   Copies copies_;
-  Scaler referee_;  // Held at its floor, it is told of each skip that no scale could cure.
-  bool referee_has_strikes_ = false;
+  FinalTrouble trouble_;
   DivergenceDetector trends_;
   Pace pace_;
   bool calibrated_ = false;
   Position loss_rise_start_;
   Position norm_rise_start_;
 
-  bool numbered_skips_ = false;
-  std::optional<Position> open_skip_;  // A numbered one, whose scales may follow.
+  bool skips_have_details_ = false;    // A skip's scales come in a line after it.
+  std::optional<Position> open_skip_;  // One whose scales may follow.
   std::uint64_t unchanged_ = 0;        // Skips in a row that left the scale as it was.
   std::uint64_t quiet_ = 0;            // Records since the last skip.
-  std::uint64_t usual_quiet_ = 0;      // The most between two skips of this burst.
-  std::uint64_t unjudged_ = 0;         // Skips since the last loss, which that may yet explain.
+  std::uint64_t least_quiet_ = 0;      // The fewest between two skips of this burst,
+  std::uint64_t most_quiet_ = 0;       // and the most.
   std::uint64_t since_abort_ = 0;      // Records.
-  std::uint64_t bad_norms_ = 0;        // Records in a row.
   bool ends_skipped_ = false;          // The last step of the latest window was skipped.
+  bool had_bad_norm_ = false;          // At the latest loss or before it.
+  double last_norm_ = 0;
+  Repeats zero_losses_;
+
   std::uint64_t usual_shape_ = 0;
-  std::uint64_t last_shape_ = 0;
-  std::uint64_t shape_run_ = 0;  // Losses in a row of that shape.
+  std::uint64_t other_shape_ = 0;
+  std::uint64_t other_shape_count_ = 0;  // Its different losses since one of the usual shape.
+  double other_loss_ = 0;
+
+  // The counters of the latest loss. Each is -1 if the log does not show it.
+  double announced_epoch_ = -1;  // By this line or an earlier one.
+  double first_epoch_ = -1;
+  double epoch_ = -1;
+  double counter_ = -1;
+  bool counts_within_epochs_ = false;
+  std::uint64_t elapsed_at_last_loss_ = 0;
+
   // The epoch and step of the latest loss, and who has printed one for it.
-  std::pair<std::optional<double>, std::optional<double>> round_;
+  std::pair<double, double> round_{-1, -1};
   std::unordered_set<std::uint64_t> round_sources_;
   Span bad_losses_before_round_;
 };

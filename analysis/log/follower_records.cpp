@@ -10,42 +10,101 @@ namespace {
 
 constexpr std::size_t rises_kept = 4;
 
-}  // namespace
+// The Hugging Face Trainer rounds to four places, so a loss below this may really reach 0.
+constexpr double almost_zero = 1e-3;
 
-// A summary, or somebody's prose, among the losses that the training loop prints.
-bool Follower::is_stray_loss(const Event& record) {
-  if (!record.has(Field::loss) || !std::isfinite(record[Field::loss])) return false;
-  shape_run_ = record.shape == last_shape_ ? shape_run_ + 1 : 1;
-  last_shape_ = record.shape;
-  if (shape_run_ == 3) usual_shape_ = record.shape;
-  return usual_shape_ != 0 && record.shape != usual_shape_ && !record.has(Field::step);
+// The record's own count of steps, batches or the like, or -1.
+double counter_of(const Event& record) {
+  return record.has(Field::step)   ? record[Field::step]
+         : record.has(Field::tick) ? record[Field::tick]
+         : record.has(Field::bar)  ? record[Field::bar]
+                                   : -1;
 }
 
-// The counter is back at its start, and so is the loss.
-bool Follower::is_rerun(const Event& record, const Position& before) const {
-  if (!record.has(Field::tick) || !record.has(Field::loss) ||
-      !(clock_.at(record).step < before.step))
-    return false;
-  return std::abs(record[Field::loss] - run_.first_loss) <
-         std::abs(run_.last_loss - run_.first_loss) / 4;
+bool is_power_of_two(double value) {
+  int exponent = 0;
+  return std::frexp(value, &exponent) == 0.5;
+}
+
+}  // namespace
+
+// A summary, a second series or somebody's prose, among the losses that the training loop prints.
+// Another kind of line takes over once it has shown three losses in a row.
+bool Follower::is_stray_loss(const Event& record) {
+  if (!record.has(Field::loss) || !std::isfinite(record[Field::loss])) return false;
+  if (record.shape != usual_shape_ && !record.has(Field::step)) {
+    if (std::exchange(other_shape_, record.shape) != record.shape) other_shape_count_ = 0;
+    if (std::exchange(other_loss_, record[Field::loss]) != record[Field::loss])
+      ++other_shape_count_;
+    const bool is_first =
+        run_.finite_losses.count == run_.losses_at_last_restart && run_.restarts.count > 0;
+    if (other_shape_count_ < 3 && !is_first) return true;
+    usual_shape_ = record.shape;
+  }
+  other_shape_count_ = 0;
+  return false;
+}
+
+bool Follower::is_new_launch(const Event& record) {
+  const double epoch = std::exchange(epoch_, announced_epoch_);
+  const double counter = std::exchange(counter_, counter_of(record));
+  if (first_epoch_ < 0) first_epoch_ = epoch_;
+  const bool went_back = counter_ >= 0 && counter_ < counter;
+  if (epoch_ < epoch || (went_back && epoch_ == epoch)) ++run_.steps_back;
+  // A slow process may still print the end of the epoch before.
+  if (epoch_ < epoch)
+    return epoch - epoch_ > 1 || (epoch_ <= first_epoch_ + 0.5 && counter_ <= counter);
+  if (!went_back || epoch_ > epoch || record.has(Field::step)) return false;
+
+  // The counter alone cannot tell a new launch from a new epoch, but the loss can.
+  const double loss = record[Field::loss];
+  const bool is_back_at_start =
+      std::abs(loss - run_.first_loss) < std::abs(run_.last_loss - run_.first_loss) / 4;
+  const bool jumped = loss - run_.last_loss > std::abs(run_.last_loss) / 2;
+  const bool recovered = run_.final_bad_losses.count > 1 && std::isfinite(loss);
+  if (counter_ > counter / 2) return is_back_at_start && jumped;
+  if (is_back_at_start || recovered || (jumped && !counts_within_epochs_)) return true;
+  counts_within_epochs_ = true;
+  return false;
 }
 
 void Follower::take_record(const Event& record) {
+  if (record.has(Field::epoch)) announced_epoch_ = record[Field::epoch];
+  if (record.has(Field::trouble)) take_unread(record);
+  if (record.has(Field::no_loss)) run_.missing_losses.add();
+  // A line of our record names every warning that stands.
+  if (record.has(Field::stalling) || (record.has(Field::own) && record.has(Field::step)))
+    run_.stalling_warning =
+        record.get(Field::stalling) == 1 ? std::optional(numbered(record)) : std::nullopt;
   if (is_stray_loss(record)) return;
-  const Position before = clock_.at(record);
   clock_.read(record);
-  if (!record.is_progress()) return;
   const Position at = clock_.at(record);
-  if (is_rerun(record, before)) restart(at);
+  if (!record.is_progress()) {
+    // Before the first loss, a scale on a line of its own is a setting.
+    if (record.has(Field::scale) && run_.records.count > 0) take_scale(record, at);
+    return;
+  }
+  if (record.has(Field::loss) && is_new_launch(record)) {
+    const bool jumped = record[Field::loss] > run_.last_loss + (std::abs(run_.last_loss) / 2) &&
+                        record[Field::loss] > run_.first_loss + (std::abs(run_.first_loss) / 2);
+    restart(at);
+    run_.must_fall = jumped && announced_epoch_ < 0;
+    epoch_ = announced_epoch_;
+    counter_ = counter_of(record);
+  }
   const std::optional<Window> window =
       record.has(Field::step) ? run_.tally.close_window(record) : std::nullopt;
-  const bool copy =
-      record.has(Field::loss) ? is_another_copy(record) : !window && record.has(Field::step);
+  const bool copy = record.has(Field::loss)
+                        ? is_another_copy(record)
+                        : !window && record.has(Field::step) && !record.has(Field::norm);
   if (!copy) {
     copies_.note_progress();
+    run_.records.add(at);
+    run_.recent.set_time(clock_.elapsed());
     ++quiet_;
     // Other processes print a line or two after one has aborted.
-    if (run_.abort && ++since_abort_ > 2) restart(at);
+    if (run_.abort && std::isfinite(record.get(Field::loss).value_or(0)) && ++since_abort_ > 2)
+      restart(at);
   }
   if (window) take_window(record, *window, at);
   if (copy) {
@@ -57,24 +116,37 @@ void Follower::take_record(const Event& record) {
     }
     return;
   }
-  if (record.has(Field::scale)) set_scale(record[Field::scale], at);
-  take_norm(record, at);
+  if (record.has(Field::scale)) take_scale(record, at);
+  if (record.has(Field::norm)) take_norm(record, at);
   take_loss(record, at);
   take_trends(at);
-  // Without a count of steps, a burst is over when more has been printed than ever within it.
-  const bool skips_show =
-      bad_norms_ == 0 && run_.final_bad_losses.count == 0 && !run_.tally.has_counter();
-  if (skips_show && quiet_ > (2 * usual_quiet_) + (run_.final_burst.skips.count > 1 ? 2 : 8))
-    note_applied();
+  if (burst_is_over()) note_applied();
+}
+
+// Without a count of skips, a burst is over when more has been printed than ever within it.
+bool Follower::burst_is_over() const {
+  const std::uint64_t skips = run_.final_burst.skips.count;
+  if (skips == 0 && run_.trained) return false;
+  if (run_.final_bad_norms > 0 || run_.final_bad_losses.count > 0 || run_.tally.has_counter())
+    return false;
+  // Where every step has a line, the gaps between skips in a row are all the same.
+  if (skips > 1 && run_.stride == 1 && quiet_ > std::max<std::uint64_t>(least_quiet_, 1))
+    return true;
+  // No step takes this many micro-batches. A few dozen may be one, unless the loss falls.
+  const double spanned =
+      clock_.elapsed() > 0 ? run_.records.last.x - run_.final_burst.skips.first.x : 0;
+  const double apart = spanned / static_cast<double>(std::max<std::uint64_t>(skips, 1));
+  if (skips > 0 && run_.dynamic != true &&
+      (apart > 256 || (apart > 16 && run_.recent.loss_falls(16))))
+    return true;
+  return quiet_ > (2 * most_quiet_) + (skips > 1 ? 2 : skips == 1 ? 8 : 2);
 }
 
 bool Follower::is_another_copy(const Event& record) {
-  const std::optional<double> step = record.has(Field::step)   ? record.get(Field::step)
-                                     : record.has(Field::tick) ? record.get(Field::tick)
-                                                               : record.get(Field::bar);
-  if (step || record.source == 0) {
-    const std::pair now(record.get(Field::epoch), step);
-    return std::exchange(round_, now) == now && step;
+  const double counter = counter_of(record);
+  if (counter >= 0 || record.source == 0) {
+    const std::pair now(announced_epoch_, counter);
+    return std::exchange(round_, now) == now && counter >= 0;
   }
   const bool first = round_sources_.empty();
   if (round_sources_.size() < (1U << 16) && round_sources_.insert(record.source).second)
@@ -86,16 +158,24 @@ bool Follower::is_another_copy(const Event& record) {
 void Follower::take_window(const Event& record, const Window& window, const Position& at) {
   if (window.went_back) restart(at);
   run_.last_window = window;
+  if (window.skipped > 0 && !run_.own) run_.tally.note_guard();
   // fairseq's count leaves skipped steps out, so any advance was applied.
   const bool counts_skips = record.has(Field::total) || record.has(Field::recent);
   const bool some_applied = counts_skips ? window.steps > window.skipped : window.steps > 0;
   if (record.has(Field::scale) && window.unprinted > 0 && !run_.dynamic) run_.dynamic = true;
+  run_.recent.set_stride(window.steps);
+  run_.recent.lose_steps(window.unprinted, is_warming_up());
   const auto add_unprinted = [&] {
     if (window.unprinted > 0) add_skips(at, window.unprinted, record.get(Field::scale));
   };
   // Megatron leaves out the norm when the latest step was skipped.
-  ends_skipped_ = !some_applied || (window.skipped > 0 && record.has(Field::nans) &&
-                                    !record.has(Field::norm) && !run_.norms.buckets().empty());
+  ends_skipped_ =
+      !some_applied || (window.skipped > 0 && record.has(Field::nans) && !record.has(Field::norm) &&
+                        !run_.series.norms.buckets().empty());
+  // Under DeepSpeed, Megatron's counters stay at 0 while every norm is NaN.
+  if (window.skipped == 0 && !record.has(Field::own) &&
+      !std::isfinite(record.get(Field::norm).value_or(0)))
+    return;
   if (ends_skipped_) {
     if (some_applied) note_applied();
     add_unprinted();
@@ -105,69 +185,137 @@ void Follower::take_window(const Event& record, const Window& window, const Posi
   note_applied();
 }
 
+void Follower::take_scale(const Event& record, const Position& at) {
+  const double shown = record[Field::scale];
+  const double known = run_.scale.value_or(0);
+  // fairseq and Megatron round the scale, so 0.03125 shows as 0.031 or as 0.
+  if (shown == 0 && !(run_.scale && known < 1e-30)) {
+    run_.scale_shown_as_zero = !run_.scale || known >= 0.5;
+    return;
+  }
+  const bool is_rounded =
+      shown != known && known < 1 && is_power_of_two(known) && std::abs(shown - known) <= known / 4;
+  if (is_rounded) return;
+  if (run_.scale && shown != known) run_.dynamic = true;
+  if (shown > 0 && known >= 2 * shown && !run_.tally.shows_skips() && !run_.tally.has_counter()) {
+    const auto halvings = static_cast<std::uint64_t>(std::log2(known) - std::log2(shown));
+    run_.tally.count_halvings(halvings);
+    run_.recent.lose_steps(halvings, is_warming_up());
+  }
+  set_scale(shown, at);
+}
+
 void Follower::take_norm(const Event& record, const Position& at) {
-  if (!record.has(Field::norm)) return;
   const double norm = record[Field::norm];
+  run_.one_step_norms = record.has(Field::one_step) || record.has(Field::own);
+  run_.has_epoch_length = record.has(Field::length);
+  run_.has_fresh_norm = std::exchange(last_norm_, norm) != norm && norm > 0 && std::isfinite(norm);
+  run_.final_zero_norms = norm == 0 ? run_.final_zero_norms + 1 : 0;
+  run_.recent.norms.add(!std::isfinite(norm));
   if (std::isfinite(norm)) {
-    if (bad_norms_ > 0) note_applied();
+    if (std::exchange(run_.final_bad_norms, 0) > 0 && run_.final_burst.of_norms) note_applied();
     run_.trained = run_.trained || run_.final_burst.skips.count == 0;
-    bad_norms_ = 0;
-    run_.norms.add(at, norm);
+    run_.series.norms.add(at, norm);
     if (trends_.log_norm.score == 0) norm_rise_start_ = at;
     trends_.observe_norm(at.step.value_or(0), norm, pace_);
     return;
   }
-  ++bad_norms_;
+  // Our own record says whether the step was skipped.
+  if (record.has(Field::own)) return;
+  ++run_.final_bad_norms;
   run_.tally.count_bad_norm();
-  if (quiet_ > 1 || run_.final_burst.skips.count == 0 ||
-      (bad_norms_ > run_.final_burst.skips.count))
-    add_skips(at, 1, std::nullopt);
+  Burst& burst = run_.final_burst;
+  if (quiet_ > 1 || burst.skips.count < run_.final_bad_norms) {
+    burst.of_norms = burst.of_norms || burst.skips.count == 0;
+    add_skips(at, 1, run_.dynamic == true && record.has(Field::scale) ? run_.scale : std::nullopt);
+  }
+}
+
+// The Hugging Face Trainer logs a loss that is not finite as 0, and so do the tools built on it.
+bool Follower::is_hidden_nan(const Event& record) const {
+  if (record[Field::loss] != 0 || record.has(Field::own)) return false;
+  if (record.has(Field::norm) && !std::isfinite(record[Field::norm])) return true;
+  // DeepSpeed repeats its last good norm on a skip, so only a fresh one vouches for a loss of 0.
+  if (record.has(Field::norm) && (run_.has_fresh_norm || record[Field::norm] == 0)) return false;
+  const bool is_sudden =
+      run_.finite_losses.count == 0 || std::abs(run_.last_nonzero_loss) > almost_zero;
+  // Zeros that came and went before are what this loss does.
+  return is_sudden && !run_.has_negative_loss && zero_losses_.is_unusual(1);
 }
 
 void Follower::take_loss(const Event& record, const Position& at) {
-  const bool all_skipped =
-      record.has(Field::recent) && run_.last_window.skipped >= run_.last_window.steps;
   const auto nans = static_cast<std::uint64_t>(record.get(Field::nans).value_or(0));
-  if (nans >= patience || (nans > 0 && ends_skipped_)) {
+  if (nans >= enough_skips || (nans > 0 && ends_skipped_)) {
     add_bad_losses(at, nans);
     return;
   }
   if (nans > 0) run_.bad_losses.add(at, nans);
   if (!record.has(Field::loss)) return;
   const double loss = record[Field::loss];
-  if (loss == 0 && all_skipped && record.has(Field::nans)) return;  // Megatron's placeholder.
+  // Megatron's placeholder, for an interval in which no step was applied.
+  if (loss == 0 && record.has(Field::nans) && run_.last_window.skipped >= run_.last_window.steps)
+    return;
 
-  // DeepSpeed repeats its last good norm on a skip, so only a fresh one vouches for a loss of 0.
-  const bool vouched = record.has(Field::norm) && bad_norms_ == 0 && quiet_ > 1;
-  // The Trainer rounds to four places, so a loss that was almost 0 may really have got there.
-  const bool sudden = run_.finite_losses.count == 0 || std::abs(run_.last_loss) > 1e-3;
-  const bool hidden_nan = loss == 0 && sudden && record.meaning == Meaning::filtered_loss &&
-                          !vouched &&
-                          (record.has(Field::norm) ? run_.final_burst.skips.count > 0 : true);
-  run_.zero_meant_nan = run_.zero_meant_nan || hidden_nan;
+  if (run_.finite_losses.count + run_.bad_losses.count > 0 &&
+      clock_.elapsed() > elapsed_at_last_loss_)
+    run_.stride = clock_.elapsed() - elapsed_at_last_loss_;
+  elapsed_at_last_loss_ = clock_.elapsed();
+  run_.missing_losses.end();
+  loss == 0 ? zero_losses_.add() : zero_losses_.end();
+  const bool hidden_nan = is_hidden_nan(record);
+  run_.zero_meant_nan = hidden_nan;
+  run_.recent.losses.add(hidden_nan || !std::isfinite(loss));
   if (hidden_nan || !std::isfinite(loss)) {
     add_bad_losses(at, 1);
-    return;
+    // With finite gradients the step is applied, also by our scaler.
+    if (record.has(Field::norm) && run_.has_fresh_norm) trouble_.end_bad_losses();
+  } else {
+    add_finite_loss(record, at);
   }
-  bad_losses_before_round_ = std::exchange(run_.final_bad_losses, {});
-  if (bad_losses_before_round_.count > 0 && run_.final_burst.incurable.count == 0) note_applied();
-  unjudged_ = 0;
+}
+
+void Follower::add_finite_loss(const Event& record, const Position& at) {
+  const double loss = record[Field::loss];
+  bad_losses_before_round_.count = 0;
+  if (run_.final_bad_losses.count > 0) {
+    bad_losses_before_round_ = std::exchange(run_.final_bad_losses, {});
+    const std::uint64_t count = bad_losses_before_round_.count;
+    run_.longest_recovered_bad_losses = std::max(run_.longest_recovered_bad_losses, count);
+    if (count > 2) run_.losses_at_last_trouble = run_.finite_losses.count;
+    trouble_.end_bad_losses();
+    const bool scale_is_stuck = run_.final_burst.incurable.count > 0 && run_.dynamic == true;
+    if (!scale_is_stuck && !run_.tally.has_counter() && run_.final_bad_norms == 0) note_applied();
+  }
+  // The weights have survived an earlier step whose norm was not finite.
+  if (had_bad_norm_ && loss != 0) run_.tally.note_guard();
+  had_bad_norm_ = run_.tally.has_bad_norms();
+
   if (run_.finite_losses.count == 0) run_.first_loss = loss;
-  run_.equal_losses = loss == run_.last_loss ? run_.equal_losses + 1 : 1;
+  const bool is_repeat = run_.finite_losses.count > 0 && loss == run_.last_loss;
+  is_repeat ? run_.equal_losses.add() : run_.equal_losses.end();
   run_.last_loss = loss;
+  if (loss != 0) run_.last_nonzero_loss = loss;
+  run_.has_negative_loss = run_.has_negative_loss || loss < 0;
   run_.finite_losses.add(at);
-  run_.losses.add(at, loss);
+  run_.series.losses.add(at, loss);
+  // A progress bar shows one loss until the next is logged.
+  if (is_repeat && record.has(Field::bar)) return;
+  run_.recent.add_loss(loss);
   if (trends_.loss.score == 0) loss_rise_start_ = at;
-  trends_.observe_loss(at.step.value_or(0), Loss(loss).sum, pace_);
+  // A loss that starts at 0, as GRPO's does, can only rise. It matters once it is no longer small.
+  const bool began_at_zero = std::abs(run_.first_loss) < 1e-6;
+  trends_.observe_loss(at.step.value_or(0), began_at_zero ? std::max(loss, 0.5) : loss, pace_);
 }
 
 void Follower::add_bad_losses(const Position& at, std::uint64_t count) {
-  // A log that prints no skips still had one for each such loss.
-  const bool skips_unseen = run_.final_burst.skips.count == 0;
-  strike(at, skips_unseen ? count : std::exchange(unjudged_, 0), NAN);
+  trouble_.add_bad_losses(
+      at, count,
+      {run_.trained ||
+           run_.finite_losses.count > run_.losses_at_last_restart + run_.final_burst.skips.count,
+       run_.scale});
   run_.final_bad_losses.add(at, count);
   run_.bad_losses.add(at, count);
-  run_.nans.add(at, 0);
+  run_.series.nans.add(at, 0);
 }
 
 void Follower::take_trends(const Position& at) {

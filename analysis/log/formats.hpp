@@ -1,15 +1,12 @@
-// Every line format that is understood. To add one, add a row here and a line to log_test.cpp.
+// The lines whose exact wording matters. All others are read by vocabulary.hpp.
 //
-// A pattern may match anywhere in a line, but not in the middle of a word, and in any case.
-//   a space   any number of blanks
-//   =         any blanks, quotes, colons and equals signs, and rows of dots
-//   ,         any blanks, quotes, commas and vertical bars
-//   ~         an opening brace
-//   {field}   a number, nan, inf, true or false
-// Its first four characters stand for themselves. Where two patterns match, the first row wins.
+// A pattern is an RE2 expression for a line in lower case, in which each run of digits is one 0.
+// It has two shorthands: a space is any number of blanks, and {field} is a number for that field.
+// Where two matches overlap, the earlier one wins, and then the earlier row.
 #pragma once
 
 #include <array>
+#include <optional>
 #include <string_view>
 
 #include "analysis/log/event.hpp"
@@ -20,104 +17,90 @@ struct Format {
   std::string_view pattern;
   Meaning meaning = Meaning::figures;
   Cause cause = Cause::none;
+  std::optional<Field> flag{};  // A match gives this field the value below.
+  double flag_value = 1;
 };
 
 // clang-format off
 inline constexpr auto formats = std::to_array<Format>({
   // DeepSpeed, and older Megatron and Apex, which share its wording.
-  {"overflow! rank {rank} skipping step. attempted loss scale={from}, reducing to {scale}", Meaning::skip},
-  {"overflow! rank {rank} skipping step. attempted loss scale={scale}, but hysteresis is {id}", Meaning::skip},
-  {"overflow! rank {rank} skipping step", Meaning::skip},
-  {"overflow! skipping step. gradients are non-finite", Meaning::skip},
-  {"keeping dynamic loss scale at {scale}", Meaning::scale_set},
-  {"skipping step. attempted loss scale={from}, reducing to {scale}", Meaning::skip_detail},
-  {"reducing dynamic loss scale from {from} to {scale}", Meaning::skip_detail},
-  {"grad overflow on iteration={id}", Meaning::numbered_skip},
-  {"increasing dynamic loss scale from {from} to {scale}", Meaning::scale_set},
-  {"using dynamic loss scale of {scale}", Meaning::scale_set},
-  {"setting loss scale from {_} -> {scale}", Meaning::scale_set},
-  {"setting loss scale from none -> {scale}", Meaning::scale_set},
-  {"using static loss scale of={scale}", Meaning::no_dynamic_scale},
-  {"optimizer with static loss scale={scale}", Meaning::no_dynamic_scale},
-  {"optimizer with dynamic loss scale", Meaning::dynamic_scale},
-  {"current loss scale already at minimum", Meaning::abort, Cause::stuck_at_floor},
-  {"step={step}, skipped={total}"},
-  {"deepspeedengine configuration", Meaning::start},
-  {"json=~", Meaning::config},
-  {"fp16_enabled={fp16}"},
+  {R"(overflow! rank {rank} skipping step\. attempted loss scale: {from}, reducing to {scale})", Meaning::skip},
+  {R"(overflow! rank {rank} skipping step\. attempted loss scale: {scale}, but hysteresis is {id})", Meaning::skip},
+  {R"(overflow! rank {rank} skipping step)", Meaning::skip},
+  {R"(overflow! skipping step\. gradients are non-finite)", Meaning::skip},
+  {R"(keeping dynamic loss scale at {scale})", Meaning::scale_set},
+  {R"(skipping step\. attempted loss scale: {from}, reducing to {scale})", Meaning::skip_detail},
+  {R"(reducing dynamic loss scale from {from} to {scale})", Meaning::skip_detail},
+  {R"(no grad overflow for 0)", Meaning::harmless},
+  {R"(grad overflow on iteration:? {id})", Meaning::numbered_skip},
+  {R"(increasing dynamic loss scale from {from} to {scale})", Meaning::scale_set},
+  {R"(using dynamic loss scale of {scale})", Meaning::scale_set},
+  {R"(setting loss scale from \S+ -> {scale})", Meaning::scale_set},
+  {R"((using|optimizer with) static loss scale( of)?:? {scale})", Meaning::no_dynamic_scale},
+  {R"(optimizer with dynamic loss scale)", Meaning::dynamic_scale},
+  {R"(current loss scale already at minimum)", Meaning::abort, Cause::stuck_at_floor},
+  {R"(\bstep={step}, skipped={total})"},
+  {R"(deepspeedengine configuration)", Meaning::start},
+  {R"(\bjson = \{)", Meaning::config},
 
   // Megatron.
-  {"iteration {step}/ {_} |"},
-  {"number of skipped iterations={recent}"},
-  {"number of nan iterations={nans}"},
-  {"found nan in local forward loss", Meaning::abort, Cause::nonfinite_loss},
-  {"found inf in local forward loss", Meaning::abort, Cause::nonfinite_loss},
-  {"found nan in local grad norm", Meaning::abort, Cause::nonfinite_gradients},
-  {"found inf in local grad norm", Meaning::abort, Cause::nonfinite_gradients},
-  {"fp16 ..={fp16}"},
-  {"min_loss_scale={floor}"},
+  {R"(iteration {step}/ 0 \|)", Meaning::figures, Cause::none, Field::one_step},
+  {R"(number of skipped iterations: {recent})"},
+  {R"(number of nan iterations: {nans})"},
+  {R"(found (nan|inf) in local forward loss)", Meaning::abort, Cause::nonfinite_loss},
+  {R"(found (nan|inf) in local grad norm)", Meaning::abort, Cause::nonfinite_gradients},
+  {R"(unscale-and-check-inf)", Meaning::harmless},
+  {R"(\bfp{id}(_enabled)? \.\.+ true)", Meaning::figures, Cause::none, Field::fp16, 1},
+  {R"(\bfp{id}(_enabled)? \.\.+ false)", Meaning::figures, Cause::none, Field::fp16, 0},
 
   // Apex.
-  {"skipping step, loss scaler {id} reducing loss scale to {scale}", Meaning::skip},
-  {"skipping step, reducing loss scale to {scale}", Meaning::skip_detail},
-  {"gradient overflow, skipping update", Meaning::skip},
+  {R"(skipping step, loss scaler {id} reducing loss scale to {scale})", Meaning::skip},
 
   // fairseq.
-  {"overflow detected, setting loss scale to={scale}", Meaning::skip},
-  {"ignoring gradient, setting loss scale to={scale}", Meaning::skip},
-  {"overflow detected, setting scale to to {scale}", Meaning::skip_detail},
-  {"minimum loss scale reached ({floor}", Meaning::abort, Cause::stuck_at_floor},
-  {"gradients are nan/inf", Meaning::abort, Cause::nonfinite_gradients},
-  {"num_updates={step}"},
-  {"gnorm={norm}"},
+  {R"((overflow detected|ignoring gradient), setting loss scale to: {scale})", Meaning::skip},
+  {R"(overflow detected, setting scale to to {scale})", Meaning::skip_detail},
+  {R"(amp: skipping this batch)", Meaning::harmless},
+  {R"(minimum loss scale reached \({floor})", Meaning::abort, Cause::stuck_at_floor},
 
-  // The Hugging Face Trainer.
-  {"'loss'={loss}", Meaning::filtered_loss},
-  {"running training", Meaning::start},
+  // PaddlePaddle.
+  {R"(found inf or nan, current scale is: {from}, decrease to: {scale}\*{factor})", Meaning::skip},
 
-  // scalekeeper's record, and its messages.
-  {"scalekeeper={own},step={step},skipped={recent}"},
-  {"step {id}: skipped:", Meaning::numbered_skip},
-  {"step {id}, optimizer {_}: skipped:", Meaning::numbered_skip},
-  {"scale lowered from {from} to {scale}", Meaning::scale_set},
-  {"scale raised from {from} to {scale}", Meaning::scale_set},
-  {"training failed (nonfinite_loss", Meaning::abort, Cause::nonfinite_loss},
-  {"training failed (stuck_at_floor", Meaning::abort, Cause::stuck_at_floor},
-  {"training failed (nonfinite_gradients", Meaning::abort, Cause::nonfinite_gradients},
-  {"training failed (reduction_overflow", Meaning::abort, Cause::reduction_overflow},
+  // PyTorch's warnings.
+  {R"(gradscaler\(args\.\.\.\)` is deprecated.*|= [\w.]*gradscaler\(.*)", Meaning::harmless},
+  {R"(skipping the first value of the learning rate)", Meaning::harmless},
 
-  // Anybody's script.
-  {"loss={loss}"},
-  {"loss=tensor({loss}"},
-  {"loss/tok {loss}"},
-  {"train_loss={loss}"},
-  {"train/loss={loss}"},
-  {"total_loss={loss}"},
-  {"step_loss={loss}"},
-  {"loss scale={scale}"},
-  {"loss_scale={scale}"},
-  {"grad norm={norm}"},
-  {"grad_norm={norm}"},
-  {"global_step={tick}"},
-  {"global step={tick}"},
-  {"step={tick}"},
-  {"steps={tick}"},
-  {"iter={tick}"},
-  {"iteration={tick}"},
-  {"train [{epoch}][{tick}/{length}]"},
-  {"epoch={epoch}"},
-  {"rank={rank}"},
-  {"it/s", Meaning::bar},
-  {"s/it", Meaning::bar},
-  {"validation", Meaning::evaluation},
-  {"valid,loss", Meaning::evaluation},
-  {"valid on", Meaning::evaluation},
-  {"eval,loss", Meaning::evaluation},
-  {"evaluat", Meaning::evaluation},
-  {"val loss", Meaning::evaluation},
-  {"test,loss", Meaning::evaluation},
-  {"test set", Meaning::evaluation},
-  {"train_runtime", Meaning::evaluation},
+  // The Hugging Face Trainer, and settings in general.
+  {R"(\* running training \*)", Meaning::start},
+  {R"(train_runtime|\b(namespace|\w*arguments|\w+config)\()", Meaning::summary},
+
+  // Keras's checkpoints, and Darknet, which puts the number first.
+  {R"(improved from inf\b)", Meaning::harmless},
+  {R"({tick}: {loss}, \S+ avg( loss)?, \S+ rate)"},
+
+  // scalekeeper's messages. What follows the first row's text is read by formats alone.
+  {R"(step {id}(, optimizer {optimizer})?: skipped:)", Meaning::numbered_skip, Cause::none, Field::own, 0},
+  {R"(step {id}(, optimizer {optimizer})?: stalling:)", Meaning::figures, Cause::none, Field::stalling, 1},
+  {R"(step {id}(, optimizer {optimizer})?: recovered: the stalling)", Meaning::figures, Cause::none, Field::stalling, 0},
+  {R"(step 0(, optimizer 0)?: (stable: the|searching for|recovered: the|scale_below_one:).*)", Meaning::harmless},
+  {R"(scale (lowered|raised) from {from} to {scale})", Meaning::scale_set},
+  {R"(scale (kept|held) at {scale})", Meaning::scale_set},
+  {R"(scale at its floor \(\w+ is {scale})", Meaning::scale_set},
+  {R"(scale fixed at {scale})", Meaning::no_dynamic_scale},
+  {R"((step {id}(, optimizer {optimizer})?: )?training failed \(nonfinite_loss)", Meaning::abort, Cause::nonfinite_loss, Field::own, 0},
+  {R"((step {id}(, optimizer {optimizer})?: )?training failed \(stuck_at_floor)", Meaning::abort, Cause::stuck_at_floor, Field::own, 0},
+  {R"((step {id}(, optimizer {optimizer})?: )?training failed \(nonfinite_gradients)", Meaning::abort, Cause::nonfinite_gradients, Field::own, 0},
+  {R"((step {id}(, optimizer {optimizer})?: )?training failed \(reduction_overflow)", Meaning::abort, Cause::reduction_overflow, Field::own, 0},
+
+  // scalekeeper's record. Its other keys are in vocabulary.hpp.
+  {R"("scalekeeper": 0, "(origin|rescue).:.*)", Meaning::note},
+  {R"("warnings": \[[^]]*"stalling")", Meaning::figures, Cause::none, Field::stalling, 1},
+
+  // Counters in brackets, ESPnet's, and progress bars.
+  {R"(\[ {epoch}(/ 0)? \] \[ {tick} / {length} \])"},
+  {R"({epoch}epoch:train:0-{tick}batch)"},
+  {R"(\b{bar}(/0|/\?|it) \[0:0)"},
+  {R"(^ {bar}/0 (\[[=.>]|\xe2\x94))"},
+  {R"((^|\]) \[ {bar} / 0 \])"},
 });
 // clang-format on
 

@@ -1,6 +1,7 @@
 // Where in a log and in a run something happened.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <utility>
@@ -21,15 +22,20 @@ class Clock {
   void read(const Event& record) {
     if (record.has(Field::step)) {
       set(Field::step, record[Field::step]);
+    } else if (record.has(Field::tick) && record.is_progress()) {
+      const double earlier_epochs = record.has(Field::length) && record.has(Field::epoch)
+                                        ? record[Field::epoch] * record[Field::length]
+                                        : 0;
+      set(Field::tick, record[Field::tick] + earlier_epochs);
     } else if (record.has(Field::bar) && (record[Field::bar] > 0 || !now_.step)) {
       set(Field::bar, record[Field::bar]);
-    } else if (record.has(Field::tick) && record.has(Field::loss)) {
-      set(Field::tick, record[Field::tick] + (record.get(Field::epoch).value_or(0) *
-                                              record.get(Field::length).value_or(0)));
     }
   }
 
   [[nodiscard]] Position at(const Event& event) const { return {event.line, now_.step, now_.x}; }
+
+  // The steps that the log has covered, over all its epochs and launches.
+  [[nodiscard]] std::uint64_t elapsed() const { return elapsed_; }
 
   // A skip that shows no step is the next one after what is known.
   Position next_skip(const Event& event) {
@@ -45,11 +51,13 @@ class Clock {
     };
     if (now_.step && worth(counter) < worth(counter_)) return;
     const auto step = static_cast<std::uint64_t>(std::min(value, 1e15));
-    if (std::exchange(counter_, counter) != counter || counter == Field::step) {
+    const bool is_same_counter = std::exchange(counter_, counter) == counter;
+    if (!is_same_counter || counter == Field::step) {
       offset_ = 0;
     } else if (counter == Field::tick && now_.step > step) {
       offset_ = now_.x;
     }
+    if (now_.step && is_same_counter) elapsed_ += step >= *now_.step ? step - *now_.step : 1;
     if (now_.step != step) skips_since_ = 0;
     now_ = {0, step, offset_ + static_cast<double>(step)};
   }
@@ -57,6 +65,7 @@ class Clock {
   Position now_;
   Field counter_ = Field::bar;
   double offset_ = 0;
+  std::uint64_t elapsed_ = 0;
   std::uint64_t skips_since_ = 0;
 };
 

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "analysis/log/scanner.hpp"
+#include "analysis/log/layout.hpp"
 #include "scalekeeper/deepspeed.hpp"
 
 namespace scalekeeper::analysis {

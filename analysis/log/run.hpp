@@ -7,14 +7,26 @@
 #include <vector>
 
 #include "analysis/log/position.hpp"
+#include "analysis/log/recent.hpp"
 #include "analysis/log/samples.hpp"
 #include "analysis/log/tally.hpp"
-#include "scalekeeper/config.hpp"
 #include "scalekeeper/report.hpp"
 
 namespace scalekeeper::analysis {
 
-inline constexpr auto patience = static_cast<std::uint64_t>(Config{}.patience);
+// This many skips in a row that no scale could cure show that a run is dead. The scaler waits for
+// more, because it has to decide whether to stop the run.
+inline constexpr std::uint64_t enough_skips = 8;
+
+// Our scaler's default floor. One that has no floor is held to it.
+extern const double lowest_useful_scale;
+
+struct Finding {
+  std::string kind;
+  Position at;  // Line 0: it is about the whole log.
+  std::string text;
+  std::string file{};  // If several were read.
+};
 
 // Things of one kind, from the first to the last.
 struct Span {
@@ -35,6 +47,7 @@ struct Burst {
   Span incurable;  // Those at the floor, or without a dynamic scale.
   std::optional<double> scale_before;
   std::optional<double> scale_after;
+  bool of_norms = false;  // It is known only from norms that are not finite.
 };
 
 struct Rise {
@@ -48,28 +61,59 @@ struct Abort {
   Position at;
 };
 
+struct Quote {
+  Position at;
+  std::string text;
+  std::uint64_t records_before = 0;
+};
+
+struct Plotted {
+  Samples scales;
+  Samples losses;
+  Samples norms;
+  Samples skips;
+  Samples nans;
+};
+
 struct Run {
   Tally tally;
   std::optional<double> scale;
+  double highest_scale = 0;
+  bool scale_shown_as_zero = false;  // By the latest line, which rounds it.
   std::optional<bool> dynamic;
   std::optional<double> floor;
   bool own = false;      // The scaler is ours.
   bool trained = false;  // Some step was surely applied.
 
+  Span records;                  // The lines that report progress.
+  std::uint64_t stride = 0;      // The steps between two losses, or 0 if the log does not say.
+  std::uint64_t steps_back = 0;  // Losses of an earlier step than the one before them.
+  bool one_step_norms = false;
+  bool has_epoch_length = false;
   Span finite_losses;
   double first_loss = 0;
   double last_loss = 0;
-  std::uint64_t equal_losses = 0;  // At the end.
+  double last_nonzero_loss = 0;
+  bool has_negative_loss = false;
   Span bad_losses;
   bool zero_meant_nan = false;
 
-  // How the log ends. The first three are empty if it has moved on since.
+  // How the log ends. Each of these is empty if the run has moved on since.
   Span final_bad_losses;
   Burst final_burst;
   std::optional<Abort> abort;
-  bool rising = false;  // The last few samples are far above their level.
+  std::optional<Position> stalling_warning;  // Our scaler's.
+  std::optional<Quote> unread;               // The last line about trouble that was not understood.
+  bool rising = false;                       // The last few samples are far above their level.
+  bool must_fall = false;  // The counter went back as the loss jumped, as at a new launch.
+  Repeats equal_losses;
+  Repeats missing_losses;
+  std::uint64_t final_bad_norms = 0;
+  std::uint64_t final_zero_norms = 0;
+  bool has_fresh_norm = false;  // The last one is finite, above 0, and not the one before it.
+  Recent recent;
   Window last_window;
-  std::optional<Position> would_stop;  // Where the live machine, fed the same skips, failed.
+  std::optional<Position> would_stop;
 
   // Earlier trouble.
   Burst first_burst;  // Before any step was applied.
@@ -77,13 +121,12 @@ struct Run {
   std::optional<Abort> earlier_abort;
   std::vector<Rise> rises;  // The first few, and the last.
   Span restarts;
+  std::uint64_t losses_at_last_restart = 0;
+  std::uint64_t longest_recovered_bad_losses = 0;
+  std::vector<Finding> notes;  // The first few origins and rescues, and the last.
   std::optional<std::uint64_t> losses_at_last_trouble;  // Where a run that ended badly ended.
 
-  Samples scales;
-  Samples losses;
-  Samples norms;
-  Samples skips;
-  Samples nans;
+  Plotted series;
 };
 
 }  // namespace scalekeeper::analysis

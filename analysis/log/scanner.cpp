@@ -1,15 +1,20 @@
 #include "analysis/log/scanner.hpp"
 
 #include <algorithm>
-#include <bit>
-#include <charconv>
 #include <cmath>
+#include <functional>
 
 #include "analysis/log/number.hpp"
-#include "analysis/log/pattern.hpp"
 
 namespace scalekeeper::analysis {
 namespace {
+
+constexpr char escape = '\x1b';
+constexpr char hard_space = '\xa0';  // Alone in Latin-1, and after 0xc2 in UTF-8.
+
+// Layouts are forgotten when their outlines, and an allowance for each, come to this much.
+constexpr std::size_t memory_limit = std::size_t{4} << 20;
+constexpr std::size_t memory_of_a_layout = 512;
 
 // The last HH:MM:SS in the text, with its fraction, as seconds. -1 if there is none.
 double time_in(std::string_view text) {
@@ -26,144 +31,164 @@ double time_in(std::string_view text) {
   return -1;
 }
 
-// The 16 of "| 16/174 [01:20<13:49, 5.25s/it]", given the text before the rate's unit.
-std::optional<double> bar_position(std::string_view text) {
-  text.remove_prefix(text.size() - std::min<std::size_t>(text.size(), 80));
-  const std::size_t slash = text.rfind('/', text.rfind(" ["));
-  if (slash == std::string_view::npos) return std::nullopt;
-  std::size_t start = slash;
-  while (start > 0 && is_digit(text[start - 1])) --start;
-  std::uint32_t position = 0;
-  if (std::from_chars(&text[start], &text[slash], position).ec != std::errc()) return std::nullopt;
-  return position;
+// In a counter a comma parts thousands. In any other number it is the decimal point, unless the
+// number has a point too.
+bool read_with_commas(std::string_view text, Field field, double& value) {
+  text = text.substr(0, text.find_first_not_of("0123456789,.eE+-"));
+  const bool of_thousands =
+      field == Field::tick || field == Field::step || text.find('.') != std::string_view::npos;
+  std::string number;
+  for (std::size_t i = 0; i < text.size(); ++i) {
+    if (text[i] != ',') {
+      number += text[i];
+    } else if (!of_thousands) {
+      number += '.';
+    } else if (std::min(text.find_first_not_of("0123456789", i + 1), text.size()) != i + 4) {
+      break;
+    }
+  }
+  return read_number(number.data(), number.data() + number.size(), value) != nullptr;
 }
 
-// Gathers a line's fields into one record, or several if lines were glued together.
-class LineEvents {
- public:
-  LineEvents(std::string_view line, std::uint64_t number, std::vector<Event>& events)
-      : line_(line), number_(number), events_(events) {}
-
-  void add(const Matcher::Match& match, Event& found) {
-    const Meaning meaning = match.format->meaning;
-    if (meaning == Meaning::evaluation) {
-      evaluating_ = true;
-    } else if (meaning == Meaning::bar) {
-      if (const auto position = bar_position(line_.substr(0, match.begin)))
-        record_.set(Field::bar, *position);
-    } else if (meaning <= Meaning::filtered_loss) {
-      add_figures(match, found);
-    } else {
-      if (record_.has(Field::rank) && !found.has(Field::rank))
-        found.set(Field::rank, record_[Field::rank]);
-      flush();
-      found.meaning = meaning;
-      found.cause = match.format->cause;
-      found.time = found.is_skip() ? time_in(line_.substr(last_end_, match.begin - last_end_)) : -1;
-      last_end_ = match.end;
-      emit(found);
-    }
+bool is_plausible(Field field, double value) {
+  switch (field) {
+    case Field::loss:
+    case Field::norm:
+    case Field::log_scale:
+    case Field::one_step:
+    case Field::trouble:
+      return true;
+    case Field::scale:
+    case Field::from:
+    case Field::floor:
+    case Field::factor:
+      return value >= 0 && std::isfinite(value);
+    case Field::epoch:
+      return value >= 0 && value <= 1e12;
+    default:
+      return value >= 0 && value <= 1e12 &&
+             value == static_cast<double>(static_cast<std::int64_t>(value));
   }
-
-  void flush() {
-    if (evaluating_) record_.present &= ~Event::mask(Field::bar);
-    if ((record_.present & ~(Event::mask(Field::rank) | Event::mask(Field::epoch))) != 0)
-      emit(record_);
-    record_.present = 0;
-    record_.meaning = Meaning::figures;
-    leader_ = nullptr;
-  }
-
- private:
-  void add_figures(const Matcher::Match& match, const Event& found) {
-    const Format& format = *match.format;
-    if (evaluating_) return;
-    if (found.has(Field::step)) {
-      if (leader_ != nullptr && leader_ == &format) flush();
-      if (leader_ == nullptr) leader_ = &format;
-    }
-    // The first of each stands, as later ones are running means or parts. A bad loss always does.
-    if (found.has(Field::loss) &&
-        (!record_.has(Field::loss) || !std::isfinite(found[Field::loss]))) {
-      record_.meaning = format.meaning;
-      record_.shape = shape_of(match);
-      record_.set(Field::loss, found[Field::loss]);
-    }
-    for (std::uint32_t fresh = found.present & ~record_.present; fresh != 0; fresh &= fresh - 1) {
-      const auto field = static_cast<Field>(std::countr_zero(fresh));
-      record_.set(field, found[field]);
-    }
-  }
-
-  // The format, and the word before it: "best loss" is another figure than "lm loss".
-  [[nodiscard]] std::uint64_t shape_of(const Matcher::Match& match) const {
-    std::uint64_t shape = match.format - formats.data() + 1;
-    for (std::size_t i = match.begin; i > 1 && is_letter(line_[i - 2]); --i)
-      shape = (shape * 31) + line_[i - 2];
-    return shape;
-  }
-
-  void emit(Event& event) {
-    const std::string_view label = label_of(line_);
-    event.line = number_;
-    event.source = (label.empty() ? 0 : std::hash<std::string_view>()(label)) +
-                   static_cast<std::uint64_t>(event.get(Field::rank).value_or(-1) + 1);
-    events_.push_back(event);
-  }
-
-  std::string_view line_;
-  std::uint64_t number_;
-  std::vector<Event>& events_;
-  Event record_;
-  const Format* leader_ = nullptr;  // The format that gave the record its step.
-  std::size_t last_end_ = 0;
-  bool evaluating_ = false;
-};
+}
 
 }  // namespace
 
-std::string_view label_of(std::string_view line) {
-  const std::size_t start = std::min(line.find_first_not_of(' '), line.size());
-  bool digit = false;
-  for (std::size_t i = start; i < std::min(line.size(), start + 40) && line[i] != ' '; ++i) {
-    if (line[i] == ':') {
-      const bool in_a_time =
-          i + 1 < line.size() && is_digit(line[i + 1]) && i > 0 && is_digit(line[i - 1]);
-      return digit && !in_a_time && line[start] != '"' ? line.substr(0, i + 1) : "";
-    }
-    digit = digit || is_digit(line[i]);
-  }
-  return "";
+bool is_plain(std::string_view text) {
+  return text.find(escape) == std::string_view::npos &&
+         text.find(hard_space) == std::string_view::npos;
 }
 
-std::string_view plain(std::string_view line, std::string& storage) {
-  constexpr char hard_space = '\xa0';  // Alone in Latin-1, and after 0xc2 in UTF-8.
-  if (line.find('\x1b') == std::string_view::npos &&
-      line.find(hard_space) == std::string_view::npos)
-    return line;
-  storage.clear();
+std::size_t make_plain(std::span<char> line) {
+  if (is_plain({line.data(), line.size()})) return line.size();
+  std::size_t size = 0;
   for (std::size_t i = 0; i < line.size(); ++i) {
-    if (line[i] != '\x1b') {
-      storage += line[i] == hard_space ? ' ' : line[i];
-      if (line.substr(i).starts_with("\xc2\xa0")) storage.pop_back();
-    } else if (i + 1 < line.size() && line[i + 1] == '[') {
+    const char next = i + 1 < line.size() ? line[i + 1] : '\0';
+    if (line[i] == escape && next == '[') {
       for (i += 2; i < line.size() && line[i] >= ' ' && line[i] <= '?';) ++i;
+    } else if (line[i] != escape && (line[i] != '\xc2' || next != hard_space)) {
+      line[size++] = line[i] == hard_space ? ' ' : line[i];
     }
   }
-  return storage;
+  return size;
 }
 
-void scan(std::string_view line, std::uint64_t number, std::vector<Event>& events) {
-  static const Matcher matcher;
-  Event found;
-  Matcher::Match match = matcher.find(line, 0, found);
-  if (match.format == nullptr) return;
-  LineEvents of_line(line, number, events);
-  for (; match.format != nullptr; match = matcher.find(line, match.end, found)) {
-    of_line.add(match, found);
-    if (match.format->meaning == Meaning::config) return;
+void Scanner::set_tables(const Tables& tables) {
+  if (tables == tables_) return;
+  tables_ = tables;
+  forget_layouts();
+}
+
+void Scanner::forget_layouts() {
+  layouts_.clear();
+  latest_ = nullptr;
+  memory_ = 0;
+}
+
+// This loop sees every byte of the log, so it has no branch.
+std::string_view Scanner::outline_of(std::string_view line) {
+  if (outline_.size() <= line.size()) {
+    outline_.resize(line.size() + 1);
+    places_.resize(line.size() + 1);
   }
-  of_line.flush();
+  char* const outline = outline_.data();
+  std::uint32_t* const places = places_.data();
+  std::size_t size = 0;
+  unsigned after_digit = 0;
+  for (std::uint32_t at = 0; at < line.size(); ++at) {
+    const unsigned digit = is_digit(line[at]) ? 1 : 0;
+    outline[size] = static_cast<char>(line[at] & ~(digit * 0xf));
+    places[size] = at;
+    size += 1 - (digit & after_digit);
+    after_digit = digit;
+  }
+  places[size] = line.size();
+  return {outline, size};
+}
+
+const Layout& Scanner::layout_for(std::string_view outline) {
+  // Lines come in a fixed order, so the outline is most often the one that followed last time.
+  Known* known = latest_ != nullptr ? latest_->next : nullptr;
+  if (known == nullptr || known->outline != outline) {
+    if (memory_ > memory_limit) forget_layouts();
+    auto found = layouts_.find(outline);
+    if (found == layouts_.end()) {
+      auto made = std::make_unique<Known>(Known{std::string(outline), layout_of(outline, tables_)});
+      const std::string_view key = made->outline;
+      found = layouts_.emplace(key, std::move(made)).first;
+      memory_ += outline.size() + memory_of_a_layout;
+    }
+    known = found->second.get();
+    if (latest_ != nullptr) latest_->next = known;
+  }
+  latest_ = known;
+  return known->layout;
+}
+
+void Scanner::fill(Event& event, const Clause& clause, std::string_view line) const {
+  for (const Slot& slot : clause.slots) {
+    double value = slot.constant;
+    if (slot.at) {
+      const char* begin = line.data() + places_[*slot.at];
+      const char* end = line.data() + line.size();
+      if (*begin == '+') ++begin;
+      const bool is_read = slot.has_comma ? read_with_commas({begin, end}, slot.field, value)
+                                          : read_number(begin, end, value) != nullptr;
+      // It is past the range of a double.
+      if (!is_read) value = INFINITY;
+    }
+    if (slot.field == Field::trouble && value == 0) continue;
+    if (is_plausible(slot.field, value)) event.set(slot.field, value);
+  }
+  if (event.has(Field::log_scale) && std::abs(event[Field::log_scale]) < 1000)
+    event.set(Field::scale, std::exp2(event[Field::log_scale]));
+  if (event.has(Field::factor) && event.has(Field::scale))
+    event.set(Field::scale, event[Field::scale] * std::min(event[Field::factor], 1.0));
+}
+
+void Scanner::scan(std::string_view line, std::uint64_t number, std::vector<Event>& events) {
+  const Layout& layout = layout_for(outline_of(line));
+  std::size_t after_last_skip = 0;
+  for (const Clause& clause : layout.clauses) {
+    Event& event = events.emplace_back();
+    event.meaning = clause.meaning;
+    event.cause = clause.cause;
+    event.shape = clause.shape;
+    event.line = number;
+    fill(event, clause, line);
+    if (layout.label_size > 0)
+      event.source = std::hash<std::string_view>()(line.substr(0, places_[layout.label_size]));
+    if (event.has(Field::rank)) event.source += static_cast<std::uint64_t>(event[Field::rank]) + 1;
+    if (event.is_skip()) {
+      const std::size_t begin = places_[clause.begin];
+      event.time = time_in(line.substr(after_last_skip, begin - after_last_skip));
+      after_last_skip = begin;
+    } else if (clause.meaning >= Meaning::note || event.has(Field::trouble)) {
+      event.text = line;
+    } else if (clause.meaning == Meaning::config) {
+      break;
+    }
+  }
+  if (layout.new_tables) set_tables(Tables(*layout.new_tables));
 }
 
 }  // namespace scalekeeper::analysis

@@ -1,22 +1,55 @@
-// Turns the lines of a log into events. Each line stands alone, so any thread can take any.
+// Turns the lines of a log into events.
+//
+// Most lines differ from an earlier one only in their digits. So each line is reduced to its
+// outline, the outline's layout is worked out once, and after that only the numbers are read.
 #pragma once
 
 #include <cstdint>
+#include <memory>
+#include <span>
 #include <string>
 #include <string_view>
+#include <unordered_map>
 #include <vector>
 
 #include "analysis/log/event.hpp"
+#include "analysis/log/layout.hpp"
 
 namespace scalekeeper::analysis {
 
-// The line without colour codes, and with ordinary spaces. It may be kept in `storage`.
-std::string_view plain(std::string_view line, std::string& storage);
+// Whether the text is free of colour codes and of spaces other than the ordinary one.
+bool is_plain(std::string_view text);
+// Removes the first and replaces the second. Returns the line's new size.
+std::size_t make_plain(std::span<char> line);
 
-// A launcher's label, such as "3:", "[rank3]:", "node07:" or "[1,3]<stdout>:", with its colon.
-std::string_view label_of(std::string_view line);
+class Scanner {
+ public:
+  // Appends the events of a plain line. Several messages may be glued together in it.
+  // An event's text is a view of the line.
+  void scan(std::string_view line, std::uint64_t number, std::vector<Event>& events);
 
-// Appends the events of a plain line. Several messages may be glued together in it.
-void scan(std::string_view line, std::uint64_t number, std::vector<Event>& events);
+  // The only thing that one line passes on to the next.
+  [[nodiscard]] const Tables& tables() const { return tables_; }
+  void set_tables(const Tables& tables);
+
+ private:
+  struct Known {
+    std::string outline;
+    Layout layout;
+    Known* next = nullptr;
+  };
+
+  std::string_view outline_of(std::string_view line);
+  const Layout& layout_for(std::string_view outline);
+  void fill(Event& event, const Clause& clause, std::string_view line) const;
+  void forget_layouts();
+
+  std::string outline_;
+  std::vector<std::uint32_t> places_;  // Where in the line each character of the outline is.
+  Tables tables_;
+  std::unordered_map<std::string_view, std::unique_ptr<Known>> layouts_;
+  Known* latest_ = nullptr;
+  std::size_t memory_ = 0;
+};
 
 }  // namespace scalekeeper::analysis

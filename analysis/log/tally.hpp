@@ -1,4 +1,4 @@
-// Counts skipped steps. A log may tell of one skip in several ways, so the fullest account stands.
+// Counts skipped steps. When lines, counters and NaN norms disagree, the largest count is used.
 #pragma once
 
 #include <algorithm>
@@ -24,7 +24,15 @@ class Tally {
     ++lines_in_window_;
   }
 
+  // A norm that is not finite was a skip only if something guarded the step. Otherwise the step
+  // was applied, and ruined the weights.
   void count_bad_norm() { ++bad_norms_; }
+  void note_guard() { is_guarded_ = true; }
+  [[nodiscard]] bool is_guarded() const { return is_guarded_; }
+  [[nodiscard]] bool has_bad_norms() const { return bad_norms_ > 0; }
+
+  // Each halving of the scale takes a skip.
+  void count_halvings(std::uint64_t count) { halvings_ += count; }
 
   // Nothing for a record that repeats the step before it, as another process's does.
   std::optional<Window> close_window(const Event& record) {
@@ -58,9 +66,13 @@ class Tally {
   }
 
   [[nodiscard]] std::uint64_t skipped() const {
-    return std::max({lines_, counted_ + lines_in_window_, bad_norms_});
+    if (shows_skips())
+      return std::max({lines_, counted_ + lines_in_window_, is_guarded_ ? bad_norms_ : 0});
+    return std::max(is_guarded_ ? bad_norms_ : 0, halvings_);
   }
 
+  // By lines of their own or by a counter.
+  [[nodiscard]] bool shows_skips() const { return lines_ + counted_ > 0; }
   [[nodiscard]] std::uint64_t steps() const { return steps_; }  // 0 if the log does not count them.
   [[nodiscard]] std::uint64_t stride() const { return stride_; }
   [[nodiscard]] bool has_counter() const { return has_counter_; }
@@ -70,11 +82,13 @@ class Tally {
   std::uint64_t lines_in_window_ = 0;
   std::uint64_t counted_ = 0;
   std::uint64_t bad_norms_ = 0;
+  std::uint64_t halvings_ = 0;
   std::uint64_t steps_ = 0;
   std::optional<std::uint64_t> step_;
   std::uint64_t stride_ = 0;
   std::uint64_t total_ = 0;
   bool has_counter_ = false;
+  bool is_guarded_ = false;
 };
 
 }  // namespace scalekeeper::analysis

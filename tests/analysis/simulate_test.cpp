@@ -113,7 +113,7 @@ TEST(Plot, TextStaysTextAndTheSizeDoesNotGrowWithThePoints) {
   Series series{"a&b", "#000"};
   for (int i = 0; i < 500'000; ++i)
     series.points.push_back({static_cast<double>(i), i % 1000 == 0 ? NAN : std::sin(i)});
-  const std::string svg = render_svg({{"<script>\x01\xff", false, {series}}}, 1);
+  const std::string svg = render_svg({{"<script>\x01\xff", YAxis::linear, {series}}}, 1);
   EXPECT_THAT(svg, AllOf(HasSubstr(R"(&lt;script&gt;\x01\xff)"), HasSubstr("a&amp;b"),
                          Not(HasSubstr("nan"))));
   EXPECT_LT(svg.size(), 50'000U);

@@ -26,6 +26,13 @@ expect 1 'would have stopped by step 28' "$tool" explain --plot run.svg "$logs/d
 grep -q 'skipped step' run.svg || fail "the plot lacks its skips"
 expect 1 '"final_scale": null' "$tool" explain --json - <"$logs/ds_bf16_silent_skips.log"
 expect 2 '^Next time: Log the loss' "$tool" explain - </dev/null
+expect 1 '^stalling: ' "$tool" explain "$logs/more/record_most_steps_skipped.jsonl"
+expect 1 '^In .*kohya_avr_loss_nan.log:' "$tool" explain --plot two.svg "$logs/more/lightning_bar_trains.log" "$logs/more/kohya_avr_loss_nan.log"
+grep -q 'loss not finite' two.svg || fail "the plot is not of the file that decides"
+# shellcheck disable=SC2016
+expect 2 'standard output: No space left' sh -c '"$0" explain "$1" >/dev/full' "$tool" "$logs/more/kohya_trains.log"
+ln -s /dev/full full.svg
+expect 2 'full.svg: No space left' "$tool" explain --plot full.svg "$logs/more/kohya_trains.log"
 expect 2 'binary file' "$tool" explain "$tool"
 gzip -c "$logs/megatron_loss_climbs.log" >log.gz
 expect 2 'binary file' "$tool" explain log.gz

@@ -1,0 +1,69 @@
+#include "analysis/log/recent.hpp"
+
+#include <algorithm>
+#include <cmath>
+
+namespace scalekeeper::analysis {
+namespace {
+
+constexpr std::uint64_t short_window = 100;
+constexpr std::uint64_t long_window = 400;
+
+}  // namespace
+
+void Recent::lose_steps(std::uint64_t count, bool in_warmup) {
+  if (count == 0) return;
+  if (in_warmup) {
+    warmup_end_ = now_;
+  } else if (!lost_.empty() && lost_.back().time == now_) {
+    lost_.back().count += count;
+  } else {
+    if (lost_.size() == long_window) lost_.pop_front();
+    lost_.push_back({now_, count});
+  }
+}
+
+void Recent::restart() {
+  const std::uint64_t now = now_;
+  *this = {};
+  now_ = warmup_end_ = now;
+}
+
+Share Recent::lost_among(std::uint64_t steps) const {
+  const std::uint64_t in_whole_strides = (steps + stride_ - 1) / stride_ * stride_;
+  Share share{0, std::min(in_whole_strides, now_ - std::min(warmup_end_, now_))};
+  for (const Lost& lost : lost_) {
+    if (lost.time + in_whole_strides > now_) share.part += lost.count;
+  }
+  // A log that counts no steps gives no share.
+  return share.whole == 0 ? Share{} : Share{share.part, std::max(share.part, share.whole)};
+}
+
+Share Recent::lost_steps() const {
+  const Share lately = lost_among(short_window);
+  const Share longer = lost_among(long_window);
+  return !lately.exceeds(10) && lately.exceeds(20) && longer.exceeds(10) ? longer : lately;
+}
+
+bool Recent::loss_falls(std::uint64_t count) const {
+  const std::uint64_t half = std::min<std::uint64_t>({count, value_count_, values_.size()}) / 2;
+  if (half < 2) return false;
+  const auto back = [&](std::uint64_t age) {
+    return values_[(value_count_ - 1 - age) % values_.size()];
+  };
+  const auto samples = static_cast<double>(half);
+  double earlier = 0;
+  double later = 0;
+  for (std::uint64_t age = 0; age < half; ++age) {
+    later += back(age) / samples;
+    earlier += back(half + age) / samples;
+  }
+  // Noise is what is left of the change from one loss to the next, once the trend is taken out.
+  const double fall = earlier - later;
+  double variance = 0;
+  for (std::uint64_t age = 0; age + 1 < 2 * half; ++age)
+    variance += std::pow(back(age + 1) - back(age) - (fall / samples), 2) / (4 * samples - 2);
+  return fall > 0.02 * std::abs(earlier) && fall > 4 * std::sqrt(2 * variance / samples);
+}
+
+}  // namespace scalekeeper::analysis

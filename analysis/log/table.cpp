@@ -1,0 +1,119 @@
+#include "analysis/log/table.hpp"
+
+#include <algorithm>
+#include <boost/algorithm/string/case_conv.hpp>
+
+#include "analysis/log/number.hpp"
+#include "analysis/log/regex.hpp"
+
+namespace scalekeeper::analysis {
+namespace {
+
+constexpr std::size_t nowhere = std::string_view::npos;
+
+// Without the blanks and quotes around them. A separator inside quotes is part of its cell.
+std::vector<std::string_view> cells_of(std::string_view line, char separator) {
+  std::vector<std::string_view> cells;
+  bool quoted = false;
+  for (std::size_t begin = 0, at = 0; at <= line.size(); ++at) {
+    if (at < line.size() && line[at] == '"') quoted = !quoted;
+    if (at < line.size() && (quoted || line[at] != separator)) continue;
+    std::string_view cell = line.substr(begin, at - begin);
+    begin = at + 1;
+    cell.remove_prefix(std::min(cell.find_first_not_of(" \t\"'"), cell.size()));
+    cell.remove_suffix(cell.size() - (cell.find_last_not_of(" \t\"'") + 1));
+    if (!cell.empty() || separator != ' ') cells.push_back(cell);
+  }
+  return cells;
+}
+
+// Blanks separate columns, except the one in a name such as "Training Loss".
+void join_names(std::vector<std::string_view>& cells) {
+  static const Regex two_words(
+      R"((?i)^((train|val|eval|test|total|avg)\w* (loss|acc\w*)|grad\w* norm|loss scale|learning rate)$)");
+  for (std::size_t i = 0; i + 1 < cells.size(); ++i) {
+    const std::string_view both(cells[i].begin(), cells[i + 1].end());
+    if (!two_words.is_in(both)) continue;
+    cells[i] = both;
+    cells.erase(cells.begin() + static_cast<std::ptrdiff_t>(i) + 1);
+  }
+}
+
+bool gives(const Pair& column, Field field) {
+  return column.role.kind == Role::Kind::figure && column.role.field == field;
+}
+
+bool is_counter(const Pair& column) {
+  return gives(column, Field::tick) || gives(column, Field::epoch) || gives(column, Field::step);
+}
+
+std::optional<Value> value_in(std::string_view line, std::string_view cell, const Pair& column) {
+  const std::size_t begin = cell.data() - line.data();
+  const std::size_t end = begin + cell.size();
+  if (cell.empty() || cell == "-" || cell == "n/a" || cell == "no log")
+    return Value{Value::Kind::null, begin, end};
+  const std::size_t inside = cell.starts_with("tensor(") ? cell.find('(') + 1 : 0;
+  const std::optional<Value> value = value_at(line.substr(0, end), begin + inside);
+  if (!value || value->end == end || inside > 0) return value;
+  // "0/0" is a counter and its end, and "0,0" has a decimal comma or thousands.
+  const char next = line[value->end];
+  if (next == ',' || next == ':' || (is_counter(column) && next == '/'))
+    return Value{value->kind, begin, end};
+  return std::nullopt;
+}
+
+}  // namespace
+
+std::optional<Table> Table::from_header(std::string_view outline) {
+  static const Regex may_be_header(R"((?i)loss|norm|gpu_mem)");
+  // Older versions of YOLO name the parts of the loss and no more.
+  static const Regex part_of_loss(R"(^(box|obj|cls|giou|total)$)");
+  if (!may_be_header.is_in(outline)) return std::nullopt;
+  for (const char separator : {'\t', '|', ';', ',', ' '}) {
+    if (outline.find(separator) == nowhere) continue;
+    std::vector<std::string_view> names = cells_of(outline, separator);
+    if (separator == ' ') join_names(names);
+    Table table;
+    table.header_ = outline;
+    table.separator_ = separator;
+    bool is_yolo = false;
+    for (std::string_view name : names) {
+      // Weights & Biases puts the run's name first.
+      if (name.rfind(" - ") != nowhere) name.remove_prefix(name.rfind(" - ") + 3);
+      if (name.find_first_of("=:") != nowhere ||
+          (!name.empty() && std::ranges::none_of(name, is_letter) && name.find('0') != nowhere))
+        return std::nullopt;
+      std::string key = normal_key(name);
+      is_yolo = is_yolo || key == "gpu.mem";
+      if (is_yolo && part_of_loss.is_in(key)) key += ".loss";
+      const Role role = role_of(key);
+      table.columns_.push_back({std::move(key), role, 0, {}});
+    }
+    const bool has_figures = std::ranges::any_of(table.columns_, [](const Pair& column) {
+      return gives(column, Field::loss) || gives(column, Field::norm);
+    });
+    if (has_figures && (separator != ' ' || std::ranges::any_of(table.columns_, is_counter)))
+      return table;
+  }
+  return std::nullopt;
+}
+
+std::optional<std::vector<Pair>> Table::read_row(std::string_view lower) const {
+  const std::vector<std::string_view> cells = cells_of(lower, separator_);
+  // Where blanks separate, an empty cell would shift all that follow it.
+  if (cells.size() < (separator_ == ' ' ? columns_.size() : 2)) return std::nullopt;
+  std::vector<Pair> row;
+  bool has_a_figure = false;
+  for (std::size_t i = 0; i < std::min(cells.size(), columns_.size()); ++i) {
+    const Pair& column = columns_[i];
+    const std::optional<Value> value = value_in(lower, cells[i], column);
+    const bool is_figure = column.role.kind == Role::Kind::figure;
+    if (!value && is_figure) return std::nullopt;
+    if (!value) continue;
+    has_a_figure = has_a_figure || (is_figure && value->kind != Value::Kind::null);
+    row.push_back({column.key, column.role, value->begin, *value});
+  }
+  return has_a_figure ? std::optional(std::move(row)) : std::nullopt;
+}
+
+}  // namespace scalekeeper::analysis

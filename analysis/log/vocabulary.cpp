@@ -1,0 +1,178 @@
+#include "analysis/log/vocabulary.hpp"
+
+#include <algorithm>
+#include <array>
+#include <vector>
+
+#include "analysis/log/number.hpp"
+#include "analysis/log/regex.hpp"
+
+namespace scalekeeper::analysis {
+namespace {
+
+using enum Role::Kind;
+
+struct Key {
+  std::string_view pattern;  // For a normal key. A dot stands for either separator.
+  Role role;
+};
+
+// The first row that matches wins.
+// clang-format off
+constexpr auto keys = std::to_array<Key>({
+  {R"(^scalekeeper$)", {figure, Field::own}},
+  {R"(scalekeeper\.steps$)", {figure, Field::step}},
+  {R"(scalekeeper\.skips$)", {figure, Field::total}},
+  {R"(scalekeeper\.scale$)", {figure, Field::scale, 1}},
+  {R"(scalekeeper\.stalling$)", {figure, Field::stalling}},
+  {R"(scalekeeper\.(skipped|scale.below.one)$)", {unrelated}},
+  {R"(scalekeeper\.(diverging|loss.not.finite)$)", {figure, Field::trouble}},
+
+  {R"(\bmin.loss.scale$)", {figure, Field::floor}},
+  {R"(\b(val|valid|validation|eval|evaluation|test|testing|dev|cv|heldout)(loss)?\b[^ ]*( \S*(loss|norm)\S*)?$|\b(validation|val|eval|test) (avg|average|mean|total) loss$)", {evaluation}},
+  {R"(\b(best|lowest|min|minimum|max|maximum|init|initial|use|prev|previous)\b.*(loss|norm|scale|step|iter|epoch))", {unrelated}},
+  {R"((loss|norm|scale)\w*\b.*\b(weights?|coefs?|coeff|lambda|alpha|beta|ratio|threshold|window|time|ms|fn|type|std|var|min|max|best|count|tokens|interval|power|rate|diff|delta|eps|clip|mask\.sum)$)", {unrelated}},
+  {R"(\b(weight|lambda|coef|time|timing|timer)\.\S*loss|\b(logit|lr|guidance|cfg|noise|img|image|lora|reward|layer|depth|width|multi|time)s?.?scal\w+$)", {unrelated}},
+
+  {R"(\b(lg|log).loss.scale$)", {figure, Field::log_scale}},
+  {R"((loss|grad|gradient|amp|fp|cur|current|scaler).?scal(e|er|ing)(.value|.factor)?$)", {figure, Field::scale, 1}},
+  {R"((^| |\b(train|training|optim|optimizer)\.)scaler?$)", {figure, Field::scale}},
+  {R"(\b(skipped|skips|skip|nans?|infs?|overflows?|overflowed|non.?finite)(\b[^ ]*| (steps|iterations|iters|batches|updates|count|loss|losses))$)", {figure, Field::trouble}},
+
+  {R"((^| |\b(train|training|total|global|actor|optim)\.)(g|grad|grads|gradient|total|global).?norm$)", {figure, Field::norm, 1}},
+  {R"(\bgnorm|grad(s|ient|ients)?.?((l|global|total).)?norm[^ ]*$|\bnorm.(of.)?grad\w*$|(^| )norm$|\btotal.norm$)", {figure, Field::norm}},
+
+  // The whole loss of a step, then a mean of it, then any part of it.
+  {R"((^|(^|train\w*|total|lm|step|batch|current|cur|info|epoch)\W|\b(train|total|step|batch))(loss)(.(step|total|all|train|value|tok))?$)", {figure, Field::loss, 2}},
+  {R"(\b(avg|avr|ave|average|mean|running|smooth\w*|ema).(train\w*.)?loss$|\bloss.(epoch|avg|mean)$)", {figure, Field::loss, 1}},
+  {R"(loss[^ ]*( [^ ]+)?$)", {figure, Field::loss}},
+  {R"((^| |\btrain\w*\.)(l(\.[a-z]+)+|xent|nll|ce|mse|cost|cross.?entropy)$)", {figure, Field::loss, -1}},
+
+  {R"(\bnum.updates$)", {figure, Field::step}},
+  {R"(\b(total|per|warmup|every|num|logging|save|accumulation|micro|data).(steps?|iters?|iterations?|batch|batches|epoch)$)", {unknown}},
+  {R"(\b(global|current|cur).?(steps?|iter)$)", {figure, Field::tick, 2}},
+  {R"((^| |^\.|\b(train|training|trainer|num)\.)(steps?|iters?|iterations?|itr|updates)$)", {figure, Field::tick, 1}},
+  {R"((^| )(it|batch|batch.(idx|id))$)", {figure, Field::tick}},
+  {R"((^| |\b(train|training|current|global)\.)(epoch|ep)$)", {figure, Field::epoch}},
+  {R"((^| )rank$)", {figure, Field::rank}},
+  // The Hugging Face Trainer's name for it. Beside it, a norm is that of the last step.
+  {R"((^|\.)learning\.rate$)", {figure, Field::one_step}},
+});
+// clang-format on
+
+// Letters end a word here, and underscores do not join words.
+std::string word(const std::string& any_of) { return "(?:^|[^a-z])(?:" + any_of + ")(?:$|[^a-z])"; }
+
+const std::string not_finite =
+    R"(\b(nans?|nanx+|qnan|infs?|infinite|infinity|non-?finite|(not|isn't) finite|overflow\w*|invalid (loss|grad\w*))\b)";
+
+// Finds the numbers in "scale reduced from A to B", "lowering the scale to B" and "scale A -> B".
+void read_scale_change(std::string_view text, Statement& said) {
+  static const std::string number = R"((0(?:\.0)?(?:e[-+]?0)?))";
+  static const Regex change("scale[a-z ]*?[:= ]+(?:(?:from )?" + number +
+                            R"( *(?:to|-+>|=>|\xe2\x86\x92)|to:?|now:?) *)" + number);
+  static const Regex falls(R"(\b(reduc|decreas|lower|halv|back\w* ?off|drop|fell|shr[iu]nk))");
+  static const Regex logarithm(R"(\b(lg|log)_)");
+  std::array<re2::StringPiece, 3> found;
+  if (logarithm.is_in(text) ||
+      !change.Match(text, 0, text.size(), RE2::UNANCHORED, found.data(), found.size()))
+    return;
+  if (found[1].data() != nullptr) said.scale_from = found[1].data() - text.data();
+  said.scale_to = found[2].data() - text.data();
+  said.scale_fell = falls.is_in(text);
+}
+
+}  // namespace
+
+std::string normal_key(std::string_view key) {
+  std::string normal;
+  char gap = 0;
+  char last = 0;
+  for (const char c : key) {
+    if (!is_letter(c)) {
+      gap = c == ' ' || gap == ' ' ? ' ' : '.';
+      continue;
+    }
+    if (gap == 0 && last >= 'a' && c < 'a') gap = '.';
+    if (gap != 0 && !normal.empty()) normal += gap;
+    normal += folded(c);
+    gap = 0;
+    last = c;
+  }
+  // "loss_2" is one part of the loss.
+  if (key.ends_with('0') && normal.ends_with("loss")) normal += ".part";
+  return normal;
+}
+
+Role role_of(const std::string& normal) {
+  static const RegexSet set(keys, &Key::pattern);
+  const std::vector<int> rows = set.rows_in(normal);
+  return rows.empty() ? Role{} : keys[rows.front()].role;
+}
+
+std::optional<Role> role_in_record(const std::string& normal) {
+  if (normal == "step") return Role{figure, Field::step};
+  if (normal == "skipped") return Role{figure, Field::recent};
+  if (normal == "optimizer") return Role{figure, Field::optimizer};
+  if (normal == "at.step") return Role{figure, Field::id};
+  return std::nullopt;
+}
+
+bool is_worth_reading(std::string_view text) {
+  static const Regex anything(
+      R"(loss|norm|scal|step|it(er|r)|epoch|nan|inf([^o]|$)|finite|flow|skip|diverg|explod|)"
+      R"(train|trace|json|fp0|conf|0 */ *[0?]|0it|avg|l_|gpu_mem|xent|nll|\bce\b|mse|cost|entropy)");
+  return anything.is_in(text);
+}
+
+std::optional<bool> turns_to_evaluation(std::string_view text) {
+  // A word inside a path or a longer name does not count.
+  static const Regex last(
+      R"(^.*(?:^|[^\w/.-])(?:(val|valid|validat\w+|eval|evaluat\w+|test|testing|dev|cv|sanity)|train|training)(?:$|[^\w/.-]|\.\.))");
+  re2::StringPiece of_evaluation;
+  if (!last.is_in(text) || !RE2::PartialMatch(text, last, &of_evaluation)) return std::nullopt;
+  return !of_evaluation.empty();
+}
+
+bool speaks_of_trouble(std::string_view text) {
+  static const Regex trouble(
+      word("q?nanx*|nans|infs?|isnan|isinf|infinite|infinity|non.?finite|finite|"
+           "(over|under)flow[a-z]*|skip[a-z]*|(grad|loss|un)?scal(e|er|ed|ing)|diverg(ed|ing)|"
+           "explod[a-z]*|floatingpointerror") +
+      R"(|traceback \(most|0\.#in[df])");
+  return trouble.is_in(text);
+}
+
+Statement read_sentence(std::string_view text, Statement known) {
+  static const Regex bad(not_finite);
+  static const Regex hypothetical(
+      R"(\b(if|will|would|may|might|when|whether|unless|no|without|never|check\w*|enabled?|disabled?|why|how)\b)");
+  static const Regex of_loss(R"(loss(es)?($|[^ _a-z]|[ _]($|[^s]|s[^c])))");
+  static const Regex of_gradients(R"(grad|backward|overflow)");
+  static const Regex of_evaluation(word("val|valid|validation|eval|test"));
+  static const Regex skips(
+      R"(\b(skip(s|ped|ping)?|ignor(e|ed|ing)|discard\w*|dropp(ed|ing)|not (updat|stepp)\w+|zero(ing)? (out )?grad\w*)\b)");
+  static const Regex stops(
+      R"(\b(stop(s|ped|ping)?|abort\w*|exit\w*|terminat(e|ed|ing)|halt\w*|quit\w*|ending|diverged)\b|\w(error|exception):)");
+  static const Regex too_small(R"(scale\w* (is |became |got )?too (small|low))");
+
+  Statement said = known;
+  if (hypothetical.is_in(text) || of_evaluation.is_in(text)) return said;
+  if (bad.is_in(text)) {
+    said.bad_gradients = said.bad_gradients || of_gradients.is_in(text);
+    said.bad_loss = said.bad_loss || (of_loss.is_in(text) && !of_gradients.is_in(text));
+  } else if (too_small.is_in(text) && stops.is_in(text)) {
+    said.stopped = Cause::stuck_at_floor;
+  }
+  read_scale_change(text, said);
+  if (!said.bad_loss && !said.bad_gradients && !bad.is_in(text)) return said;
+  said.skipped = skips.is_in(text);
+  if (!said.skipped && stops.is_in(text)) {
+    said.stopped = said.bad_loss        ? Cause::nonfinite_loss
+                   : said.bad_gradients ? Cause::nonfinite_gradients
+                                        : Cause::none;
+  }
+  return said;
+}
+
+}  // namespace scalekeeper::analysis

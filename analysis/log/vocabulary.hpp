@@ -1,0 +1,61 @@
+// The words that trainers use for the same few things, whatever the format around them.
+#pragma once
+
+#include <cstdint>
+#include <optional>
+#include <string>
+#include <string_view>
+
+#include "analysis/log/event.hpp"
+
+namespace scalekeeper::analysis {
+
+// What the key of a value names.
+struct Role {
+  enum class Kind : std::uint8_t {
+    unknown,
+    figure,      // It gives `field`.
+    evaluation,  // Its value does not matter, even if it is NaN.
+    unrelated,   // It only sounds important, as `logit_scale` and `best_loss` do.
+  };
+
+  Kind kind = Kind::unknown;
+  Field field = Field::loss;
+  int priority = 0;  // Of a line's keys for one field, the first of the highest priority is used.
+};
+
+// The key in lower case, with a dot between the parts of a name and a space between names:
+// "avg trainLoss_step" becomes "avg train.loss.step".
+std::string normal_key(std::string_view key);
+
+Role role_of(const std::string& normal);
+// In our own record, `step` counts optimizer steps and `skipped` is exact.
+std::optional<Role> role_in_record(const std::string& normal);
+
+// The functions below take text in lower case, with each run of digits as one 0.
+
+// Whether the text could hold anything that is read at all.
+bool is_worth_reading(std::string_view text);
+
+// Whether the last word of the text that tells training from evaluation says evaluation.
+std::optional<bool> turns_to_evaluation(std::string_view text);
+
+// NaN, Inf, an overflow, a skip, a scale or a crash.
+bool speaks_of_trouble(std::string_view text);
+
+// What a sentence in a trainer's own words says.
+struct Statement {
+  bool bad_loss = false;
+  bool bad_gradients = false;
+  bool skipped = false;
+  Cause stopped = Cause::none;
+  // Where in the text the scales before and after a change are.
+  std::optional<std::size_t> scale_from;
+  std::optional<std::size_t> scale_to;
+  bool scale_fell = false;
+};
+
+// `known` has what the line's figures say, as in "loss: nan, skipping this batch".
+Statement read_sentence(std::string_view text, Statement known);
+
+}  // namespace scalekeeper::analysis

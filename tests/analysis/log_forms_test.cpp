@@ -1,0 +1,206 @@
+// `explain` on wording that no format names, and on tables and JSON.
+#include <boost/algorithm/string/replace.hpp>
+#include <functional>
+
+#include "tests/analysis/logs.hpp"
+
+namespace scalekeeper::analysis {
+namespace {
+
+TEST(ExplainForms, GivesEachOtherTrainersLogItsAnswer) {
+  std::istringstream table(read_data("logs/more/expected.tsv"));
+  int count = 0;
+  for (std::string row; std::getline(table, row);) {
+    std::array<std::string, 4> cells;
+    std::istringstream(row) >> cells[0] >> cells[1] >> cells[2] >> cells[3];
+    const auto& [file, verdicts, skipped, scale] = cells;
+    if (file == "file") continue;
+    const std::string log = read_data("logs/more/" + file);
+    for (const std::string& text :
+         {log, "\xef\xbb\xbf" + boost::replace_all_copy(log, "\n", "\r\n"),
+          boost::replace_all_copy(log, "\n", "\x1b[0m\n\n")}) {
+      const Explanation found = explained(text);
+      EXPECT_THAT(verdicts, HasSubstr(to_string(found.verdict))) << file;
+      EXPECT_TRUE(skipped == "NA" || found.skipped_steps == std::stoull(skipped)) << file;
+      EXPECT_TRUE(scale == "NA" || found.run.scale == std::stod(scale)) << file;
+    }
+    ++count;
+  }
+  EXPECT_EQ(count, 29);
+}
+
+TEST(ExplainForms, AnyKeyThatNamesATrainingLossCounts) {
+  for (const std::string key :
+       {"avr_loss=", "train_loss_step=", "actor/pg_loss:", "Training Loss: ", "trainLoss ",
+        "lossG = ", "\"loss/total\": ", "Loss content: ", "l_pix: ", "xent: ", "loss (avg): ",
+        "loss: [", "loss is ", "0.3s/it loss ", "max mem: 91 loss ",
+        "loss_0: 1.5 loss_1: 1.5 total_loss: ", "loss=tensor("}) {
+    const std::string start = lines("it {n} " + key + "{loss}", 1, 9);
+    EXPECT_EQ(verdict(start), "healthy") << key;
+    for (const char* bad :
+         {"nan", "NaN", "-nan(ind)", "nan.0", "nanxxx", "1.#QNAN", "inf", "-Infinity"})
+      EXPECT_EQ(verdict(start + lines("it {n} " + key + bad, 10, 12)), "nonfinite_loss")
+          << key << bad;
+  }
+  EXPECT_EQ(verdict(lines("Loss at step {n}: {loss}", 1, 9)), "healthy");
+  EXPECT_EQ(verdict(lines("| step | {n} |\n| loss | {loss} |", 1, 9)), "healthy");
+}
+
+TEST(ExplainForms, AnyKeyThatNamesANormOrAScaleCounts) {
+  for (const std::string key :
+       {"actor/grad_norm:", "Grad Norm: ", "gnorm=", "gradient_norm ", "total_norm=", "norm: "}) {
+    EXPECT_EQ(verdict(lines("step {n} loss 2.{n}1 " + key + "nan", 11, 40)), "nonfinite_gradients")
+        << key;
+  }
+  for (const std::string key :
+       {"Fp16 Grad Scale: ", "grad_scale: ", "amp/scale=", "scaler ", "LossScale=", "scale: "})
+    EXPECT_EQ(gist(lines("step {n} loss {loss} " + key + "512", 1, 9)), "healthy 0 512") << key;
+  EXPECT_EQ(gist(lines("step {n} loss {loss} lg_loss_scale 9", 1, 9)), "healthy 0 512");
+  EXPECT_EQ(
+      gist(lines("step {n} loss {loss} Logit Scale: 99.9 max_grad_norm=1.0 best_loss=inf", 1, 9)),
+      "healthy 0 NA");
+}
+
+TEST(ExplainForms, ReadsTheUsualWaysOfSayingThatAStepWasSkipped) {
+  for (const char* line :
+       {"WARNING: non-finite gradient, skipping update", "NaN loss detected, skip this batch",
+        "Found inf in grads. Optimizer step skipped.",
+        "The grad norm is nan. Skipping updating the model.", "loss is nan, ignoring the batch",
+        "found_inf: True"}) {
+    EXPECT_EQ(gist(training + line + "\n" + lines("step {n} loss {loss}", 32, 60)), "healthy 1 NA")
+        << line;
+  }
+  for (const char* line : {"Reducing loss scale to 256", "grad scale decreased from 512.0 to 256.0",
+                           "Overflow, skipping step\nloss scale 512 -> 256",
+                           "NaN gradients, skipping\nlowering the scale to 256"}) {
+    EXPECT_EQ(gist(training + line + "\n" + lines("step {n} loss {loss}", 32, 60)), "healthy 1 256")
+        << line;
+  }
+}
+
+TEST(ExplainForms, ReadsTheUsualWaysOfSayingThatARunStopped) {
+  for (const auto& [line, answer] :
+       {std::pair{"Loss is nan, stopping training", "nonfinite_loss"},
+        {"FloatingPointError: Loss became infinite or NaN at iteration=31!\n"
+         "loss_dict = {'loss_0': nan, 'loss_1': nan, 'loss_2': nan}",
+         "nonfinite_loss"},
+        {"Batch 12: Invalid loss, terminating training", "nonfinite_loss"},
+        {"ERROR: Model diverged with loss = NaN.", "nonfinite_loss"},
+        {"RuntimeError: Function 'MulBackward0' returned nan values in its 0th output.",
+         "nonfinite_gradients"},
+        {"RuntimeError: grad_scale is too small, exiting: 1e-10", "stuck_at_floor"}}) {
+    EXPECT_EQ(verdict(training + line), answer) << line;
+  }
+  EXPECT_EQ(findings("Training will stop if the loss is NaN\n" + training),
+            findings("\n" + training));
+}
+
+TEST(ExplainForms, ALineAboutTroubleThatWasNotUnderstoodRulesOutHealthyAndIsQuoted) {
+  for (const char* line :
+       {"Warning: NaN or Inf found in input tensor.", "step 31 objective nan", "overflow!",
+        "batch skipped", "Grad scale is small: 1e-26", "step 31 loss 2.0 reward: nan",
+        "step 31 loss 2.0 loss_mask nan", "step 31 loss 2.0 num_overflows: 7",
+        "step 31 loss 2.0 (nan)", "Traceback (most recent call last):"}) {
+    EXPECT_EQ(verdict(training + line), "inconclusive") << line;
+    EXPECT_THAT(findings(training + line),
+                HasSubstr(std::string("Line 31 was not understood: ") + line));
+    EXPECT_EQ(verdict(line + ("\n" + training)), "healthy") << line;
+  }
+  EXPECT_THAT(findings(training + "\x07skip\x08"), HasSubstr(R"(\x07skip\x08)"));
+  for (const char* line :
+       {"step 31 loss 2.0 overflow: False nan_count: 0", "INFO inference with nanoGPT",
+        "val_loss improved from inf to 2.1", "step 31 loss 2.0 grad_norm 1.5 (inf)"}) {
+    EXPECT_EQ(verdict(training + line), "healthy") << line;
+  }
+}
+
+using Row = std::array<std::string, 3>;  // Step, loss and norm.
+
+std::vector<std::string> in_every_form(const std::vector<Row>& rows) {
+  const auto form = [&](std::string text, const char* pattern, const char* between,
+                        const char* end) {
+    for (const Row& row : rows)
+      text += fmt::format(fmt::runtime(pattern), row[0], row[1], row[2]) +
+              (&row == &rows.back() ? end : between);
+    return text;
+  };
+  const char* object = R"({{"grad_norm": {2}, "loss": {1}, "step": {0}}})";
+  return {
+      form("", "step {} loss {} grad_norm {}", "\n", ""),
+      form("", object, "\n", "\n"),
+      form(R"({"global_step": 9, "note": "}\"[{", "log_history": [)", object, ", ",
+           R"(], "max_steps": 9})"),
+      form("[", object, ",", "]"),
+      form("{\n  \"log_history\": [\n",
+           "    {{\n      \"grad_norm\": {2},\n      \"loss\": {1},\n      \"step\": {0}\n    }}",
+           ",\n", "\n  ]\n}\n"),
+      form("step,train_loss,grad_norm,val_loss\n", "{0},{1},{2},\n{0},,,nan", "\n", "\n"),
+      form("\"Step\",\"test-run-1 - train/loss\",\"test-run-1 - train/loss__MIN\",\"test-run-1 - "
+           "train/grad_norm\"\n",
+           R"("{0}","{1}","{1}","{2}")", "\n", ""),
+      boost::replace_all_copy(form("My run\n\nstep;loss;grad_norm\n", "{};{};{}", "\n", ""), ".",
+                              ","),
+      form("Step\tTraining Loss\tGrad Norm\n", "{}\t{}\t{}", "\n", ""),
+      form("| step | loss | grad norm |\n|---|---|---|\n", "| {} | {} | {} |", "\n", ""),
+      form("  Step  Training Loss  grad_norm\n",
+           "  {}/999   {}   {}\nthe loss at this step was saved", "\n", ""),
+  };
+}
+
+TEST(ExplainForms, TheSameDataGivesTheSameVerdictInAnyForm) {
+  const std::vector<std::pair<std::string, std::function<std::array<double, 2>(int)>>> endings{
+      {"healthy 0 NA", [](int n) { return std::array{2 + (1.0 / n), 1.0 + (n % 3)}; }},
+      {"healthy 1 NA", [](int n) { return std::array{2 + (1.0 / n), n == 50 ? NAN : 1.5}; }},
+      {"nonfinite_loss 0 NA", [](int) { return std::array<double, 2>{NAN, NAN}; }},
+      {"nonfinite_loss 0 NA", [](int) { return std::array<double, 2>{0, NAN}; }},
+      {"nonfinite_gradients 30 NA",
+       [](int n) { return std::array<double, 2>{2 + (0.01 * (n % 3)), NAN}; }},
+      {"stalling 10 NA",
+       [](int n) { return std::array{2 + (1.0 / n), n % 3 == 0 ? INFINITY : 1.5}; }},
+      {"diverging 0 NA",
+       [](int n) { return std::array{std::pow(1.3, n - 36), std::pow(1.3, n - 36)}; }}};
+  for (const auto& [answer, ending] : endings) {
+    std::vector<Row> rows;
+    for (int n = 1; n <= 70; ++n) {
+      const auto [loss, norm] = n <= 40 ? std::array{2 + (1.0 / n), 1.0 + (n % 3)} : ending(n);
+      rows.push_back({std::to_string(n), fmt::format("{:.4f}", loss), fmt::format("{:.4f}", norm)});
+    }
+    for (const std::string& text : in_every_form(rows))
+      EXPECT_EQ(gist(text), answer) << text.substr(0, 200);
+  }
+}
+
+TEST(ExplainForms, LongTablesAndDocumentsAreReadToTheEnd) {
+  std::vector<Row> rows;
+  for (int n = 1; n <= 40'000; ++n)
+    rows.push_back(
+        {std::to_string(n), n > 39'990 ? "NaN" : fmt::format("{:.6f}", 2 + (1.0 / n)), "1.5"});
+  for (const std::string& text : in_every_form(rows)) {
+    const Explanation found = explained(text);
+    EXPECT_EQ(found.run.finite_losses.count, 39'990U) << text.substr(0, 200);
+    EXPECT_EQ(found.run.final_bad_losses.first.step, 39'991U) << text.substr(0, 200);
+  }
+}
+
+TEST(ExplainForms, RowsThatLoseTheirLossAreNotHealthy) {
+  EXPECT_EQ(verdict("step,loss\n" + lines("{n},{loss}", 1, 20) + lines("{n},", 21, 26)),
+            "inconclusive");
+  EXPECT_EQ(verdict(training + lines(R"({{"step": {n}, "loss": null}})", 31, 36)), "inconclusive");
+}
+
+TEST(ExplainForms, OldYoloNamesOnlyThePartsOfItsLoss) {
+  const std::string header = "  Epoch  gpu_mem  box  obj  cls  labels  img_size\n";
+  const std::string start =
+      lines(header + "  {n}/99  3.1G  {loss}  0.1  0.2  40  640: 100%|#| 8/8 [00:03<00:00]", 1, 9);
+  EXPECT_EQ(verdict(start), "healthy");
+  EXPECT_EQ(verdict(start + lines(header + "  {n}/99  3.1G  0.1  nan  0.2  40  640", 10, 12)),
+            "nonfinite_loss");
+}
+
+TEST(ExplainForms, ADocumentThatWasCutShortHidesNothingAfterIt) {
+  EXPECT_EQ(verdict("{\n  \"a\": [\n" + training + lines("step {n} loss nan", 31, 33)),
+            "nonfinite_loss");
+}
+
+}  // namespace
+}  // namespace scalekeeper::analysis

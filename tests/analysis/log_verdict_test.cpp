@@ -1,0 +1,261 @@
+// Stalling, false alarms, the figures, our own record and messages, and several files.
+#include <functional>
+
+#include "tests/analysis/logs.hpp"
+
+namespace scalekeeper::analysis {
+namespace {
+
+std::string record(int step, bool skipped, double loss, std::string_view more = "") {
+  return fmt::format(
+      R"({{"scalekeeper": 1, "step": {}, "skipped": {}, "loss": {}, "grad_norm": {}, "loss_scale": 1024.0, "state": "stable", "reason": {}{}}})"
+      "\n",
+      step, skipped, std::isnan(loss) ? "\"nan\"" : fmt::format("{}", loss),
+      skipped ? "\"inf\"" : fmt::format("1.{}", step), skipped ? "\"overflow\"" : "null", more);
+}
+
+std::string for_steps(int first, int last, const std::function<std::string(int)>& line) {
+  std::string text;
+  for (int n = first; n <= last; ++n) text += line(n);
+  return text;
+}
+
+std::string skipping_one_in(int period, int first, int last) {
+  return for_steps(first, last, [&](int n) { return record(n, n % period == 0, 2 + (1.0 / n)); });
+}
+
+TEST(ExplainVerdict, LosingMoreThanATenthOfTheRecentStepsIsStalling) {
+  EXPECT_EQ(gist(skipping_one_in(8, 1, 300)), "stalling 37 1024");
+  EXPECT_EQ(gist(skipping_one_in(12, 1, 301)), "healthy 25 1024");
+  EXPECT_EQ(verdict(skipping_one_in(2, 1, 300) + skipping_one_in(99, 301, 500)), "healthy");
+  EXPECT_EQ(verdict(skipping_one_in(999, 1, 5000) + skipping_one_in(4, 5001, 5101)), "stalling");
+  EXPECT_EQ(gist(skipping_one_in(1, 1, 20) + skipping_one_in(999, 21, 60)), "healthy 20 1024");
+}
+
+TEST(ExplainVerdict, StallingShowsInCountersLinesAndSamples) {
+  EXPECT_EQ(
+      verdict(for_steps(
+          1, 30,
+          [](int n) { return fmt::format("step={}, skipped={}, lr=[0.1]\n", 10 * n, 3 * n); })),
+      "stalling");
+  for (const char* trouble : {"NaN gradients, skipping this step\n", "loss is NaN, skipping\n"}) {
+    EXPECT_EQ(verdict(for_steps(1, 200,
+                                [&](int n) {
+                                  return (n * n % 7 < 2 ? trouble : "") +
+                                         lines("step {n} loss {loss}", n, n);
+                                })),
+              "stalling")
+        << trouble;
+  }
+  // It ends in two bad losses, as it has done many times before.
+  EXPECT_EQ(verdict(for_steps(
+                1, 101,
+                [](int n) {
+                  return lines(n % 3 == 0 ? "step {n} loss {loss}" : "step {n} loss nan", n, n);
+                })),
+            "stalling");
+}
+
+TEST(ExplainVerdict, ARecordThatEndsUnderTheWarningIsStalling) {
+  const std::string warned =
+      skipping_one_in(20, 1, 200) +
+      record(201, false, 2, R"(, "warnings": ["scale_below_one", "stalling"])");
+  EXPECT_EQ(verdict(warned), "stalling");
+  EXPECT_EQ(verdict(warned + record(202, false, 2.01)), "healthy");
+}
+
+// What the live scaler prints, with a script's own line for each step. It ends at a failure.
+struct Live {
+  std::string log;
+  std::uint64_t skips = 0;
+  std::optional<std::uint64_t> failed_at;
+  double scale = 0;
+};
+
+Live run_live(int steps, const std::function<Evidence(int)>& evidence_at) {
+  Live live;
+  Config config;
+  config.on_failure = OnFailure::return_decision;
+  Scaler scaler(config, [&](const Report& report) { live.log += report.message() + "\n"; });
+  for (int n = 1; n <= steps && !live.failed_at; ++n) {
+    const Decision decision = scaler.step(evidence_at(n));
+    if (decision.action == Action::failed) {
+      live.failed_at = n;
+    } else if (decision.apply()) {
+      live.log += lines("step {n} loss {loss}", n, n);
+    } else {
+      ++live.skips;
+    }
+  }
+  live.scale = scaler.scale();
+  return live;
+}
+
+TEST(ExplainVerdict, AgreesWithTheLiveScalersMessages) {
+  const std::vector<std::pair<std::string, std::function<Evidence(int)>>> runs{
+      {"healthy", [](int n) { return Evidence::of_flag(n < 4 || n == 200, 2); }},
+      {"healthy", [](int n) { return Evidence::of_flag(n == 100, n == 100 ? NAN : 2); }},
+      {"stalling", [](int n) { return Evidence::of_flag(n % 3 == 2, n % 3 == 2 ? NAN : 2); }},
+      {"nonfinite_loss", [](int n) { return Evidence::of_flag(n > 50, n > 50 ? NAN : 2); }},
+      {"stuck_at_floor", [](int n) { return Evidence::of_flag(n > 50, 2); }}};
+  for (const auto& [answer, evidence_at] : runs) {
+    const Live live = run_live(300, evidence_at);
+    const Explanation found = explained(live.log);
+    EXPECT_EQ(to_string(found.verdict), answer) << live.log;
+    EXPECT_EQ(found.skipped_steps, live.skips) << answer;
+    EXPECT_EQ(found.run.scale, live.scale) << answer;
+    EXPECT_EQ(found.would_stop.value_or(Position{}).step, live.failed_at) << answer;
+  }
+}
+
+TEST(ExplainVerdict, WouldStopIsWhereTheScalerStops) {
+  const auto stop = [](const std::string& text) {
+    return explained(text).would_stop.value_or(Position{}).step;
+  };
+  const auto live_stop = [](int good_steps, double loss) {
+    return run_live(
+               300,
+               [&](int n) { return Evidence::of_flag(n > good_steps, n > good_steps ? loss : 2); })
+        .failed_at;
+  };
+  EXPECT_EQ(stop(training + lines("step {n} loss nan", 31, 200)), live_stop(30, NAN));
+  EXPECT_EQ(stop(lines("step {n} loss nan", 1, 200)), live_stop(0, NAN));
+  EXPECT_EQ(stop(lines("step {tens} loss {loss}", 1, 9) + lines("step {tens} loss nan", 10, 30)),
+            live_stop(99, NAN));
+  EXPECT_EQ(
+      stop(training + lines("step {n} loss nan", 31, 29 + static_cast<int>(Config{}.patience))),
+      std::nullopt);
+  // The scaler applies a step whose gradients are finite, whatever its loss.
+  EXPECT_EQ(stop(training + lines("step {n} loss nan grad_norm 1.{n}1", 31, 200)), std::nullopt);
+  // A record shows what the scaler did, whatever its patience was.
+  const std::string failing =
+      skipping_one_in(99, 1, 20) + for_steps(21, 90, [](int n) { return record(n, true, NAN); });
+  EXPECT_EQ(stop(failing), std::nullopt);
+  EXPECT_EQ(
+      stop(failing +
+           R"j({"scalekeeper": 1, "failed": "training failed (nonfinite_loss)", "at_step": 91})j"),
+      91U);
+}
+
+TEST(ExplainVerdict, OptimizersInOneRecordAreJudgedApart) {
+  const auto two = [](const std::function<std::string(int)>& second) {
+    return for_steps(1, 200, [&](int n) {
+      return record(n, n == 50, 0.5 + (1.0 / n), R"(, "optimizer": 0)") + second(n);
+    });
+  };
+  const char* one = R"(, "optimizer": 1)";
+  EXPECT_EQ(
+      gist(two([&](int n) { return n < 99 ? "" : record(n, n == 120, 90 + (1.0 / n), one); })),
+      "healthy 2 1024");
+  const Explanation found =
+      explained(two([&](int n) { return record(n, n % 5 == 0, 9 + (1.0 / n), one); }));
+  EXPECT_EQ(found.verdict, Verdict::stalling);
+  EXPECT_THAT(found.summary, testing::StartsWith("Optimizer 1: "));
+  EXPECT_EQ(found.skipped_steps, 40U);
+}
+
+TEST(ExplainVerdict, OriginsAndRescuesAreReported) {
+  const std::string log =
+      skipping_one_in(99, 1, 30) + record(31, true, NAN) +
+      R"({"scalekeeper": 1, "origin": {"module": "block.3", "magnitude": 1e5, "message": "It overflows in \"block.3\".\u001b"}, "at_step": 31})"
+      "\n"
+      R"({"scalekeeper": 1, "rescue": ["block.3", "head"], "at_step": 31})"
+      "\n" +
+      skipping_one_in(99, 32, 35);
+  EXPECT_EQ(gist(log), "healthy 1 1024");
+  EXPECT_THAT(
+      findings(log),
+      AllOf(HasSubstr(
+                R"(origin: The origin of the fault at step 31: It overflows in "block.3".\x1b)"),
+            HasSubstr(R"(rescue: At step 31 the scaler moved "block.3", "head" to fp32.)")));
+}
+
+TEST(ExplainVerdict, ANewLaunchIsNoDivergenceButANewEpochHidesNone) {
+  const std::string higher =
+      for_steps(1, 30, [](int n) { return fmt::format("step {} loss {}\n", n, 20 - (0.2 * n)); });
+  EXPECT_EQ(verdict(training + higher), "healthy");
+  EXPECT_EQ(verdict(training + lines("step {n} loss 20.{n}1", 1, 30)), "inconclusive");
+  EXPECT_EQ(verdict(lines("epoch 1 step {n} loss {loss}", 1, 30) +
+                    lines("epoch 2 step {n} loss 20.{n}1", 1, 30)),
+            "diverging");
+  EXPECT_EQ(verdict(lines("epoch {n} loss {loss}", 1, 30) + lines("epoch {n} loss 20.{n}1", 1, 30)),
+            "healthy");
+}
+
+TEST(ExplainVerdict, ALossThatStartsAtZeroCanStillDiverge) {
+  const std::string start = lines("step {n} loss 0.0 grad_norm 0.{n}1", 1, 30);
+  EXPECT_EQ(verdict(start + lines("step {n} loss 0.00{n}1 grad_norm 0.{n}1", 31, 90)), "healthy");
+  EXPECT_EQ(verdict(start + lines("step {n} loss {n}.5 grad_norm 0.{n}1", 31, 90)), "diverging");
+}
+
+TEST(ExplainVerdict, ARunThatLearnsNothingIsNotHealthy) {
+  EXPECT_EQ(verdict(training + lines("step {n} loss 0.0 grad_norm 0.0", 31, 35)), "inconclusive");
+  EXPECT_EQ(verdict(training + lines("step {n} loss 2.0{n} grad_norm 0.0", 31, 40)),
+            "inconclusive");
+  EXPECT_EQ(verdict(training + lines("step {n} loss 2.0{n} scale {to}", 31, 40)), "stuck_at_floor");
+  EXPECT_EQ(verdict(for_steps(1, 30,
+                              [](int n) {
+                                return lines(n < 9 ? "step {n} loss nan" : "step {n} loss {loss}",
+                                             40 - n, 40 - n);
+                              })),
+            "inconclusive");
+}
+
+TEST(ExplainVerdict, AScaleThatWasRoundedIsNotTheScale) {
+  const std::string skip =
+      "NOTE: gradient overflow detected, ignoring gradient, setting loss scale to: 0.00390625\n";
+  for (const char* shown : {"0", "0.004"}) {
+    EXPECT_EQ(
+        gist(skip +
+             lines(std::string("| loss {loss} | num_updates {tens} | loss_scale ") + shown, 1, 9)),
+        "healthy 1 0.00390625");
+  }
+  EXPECT_EQ(gist(lines("| loss {loss} | num_updates {tens} | loss_scale 0", 1, 9)),
+            "inconclusive 0 NA");
+}
+
+TEST(ExplainVerdict, StepsThatNothingGuardedWereApplied) {
+  const std::string ruined = training + "step 31 loss 2.0 grad_norm inf\n" +
+                             lines("step {n} loss nan grad_norm nan", 32, 40);
+  EXPECT_EQ(gist(ruined), "nonfinite_loss 0 NA");
+  EXPECT_THAT(findings(ruined),
+              AllOf(HasSubstr("so they were applied"), testing::Not(HasSubstr("were skipped"))));
+}
+
+TEST(ExplainVerdict, TheNormsAxisHasDecimalTicks) {
+  const auto picture = [](const char* norm) {
+    return plot(explained(lines(std::string("step {n} loss 2 grad_norm ") + norm, 1, 9)), "log");
+  };
+  EXPECT_THAT(picture("0.5{n}"),
+              AllOf(HasSubstr(">0.52<"), HasSubstr(">0.58<"), testing::Not(HasSubstr("2^"))));
+  EXPECT_THAT(picture("{n}{n}.5"), AllOf(HasSubstr(">20<"), HasSubstr(">50<")));
+  EXPECT_THAT(picture("1e{n}"), AllOf(HasSubstr(">100<"), HasSubstr(">10000<")));
+}
+
+// The verdict, the skipped steps and the file that decides.
+std::string of_files(const std::vector<std::string>& texts) {
+  std::vector<Explanation> parts;
+  for (const std::string& text : texts) {
+    const std::string name = std::to_string(parts.size());
+    parts.emplace_back(explained(text)).file = name;
+  }
+  const Explanation whole = combine_files(std::move(parts));
+  return fmt::format("{} {} {}", to_string(whole.verdict), whole.skipped_steps, whole.file);
+}
+
+TEST(ExplainVerdict, TheWorstRankDecidesAndTheLastLaunch) {
+  const std::string skips = lines(apex_skip, 1, 2);
+  const std::string good = skips + lines("step {n} loss {loss}", 1, 40);
+  const std::string dead = skips + training + lines("step {n} loss nan", 31, 40);
+  const std::string resumed = skips + lines("step {n} loss {loss}", 25, 90);
+  EXPECT_EQ(of_files({good, good, "hello", skips}), "healthy 2 0");
+  EXPECT_EQ(of_files({dead, good}), "nonfinite_loss 2 0");
+  EXPECT_EQ(of_files({good, dead}), "nonfinite_loss 2 1");
+  EXPECT_EQ(of_files({good, "NaN in tensor"}), "inconclusive 2 1");
+  EXPECT_EQ(of_files({dead, resumed}), "healthy 4 1");
+  EXPECT_EQ(of_files({resumed, resumed, dead, dead}), "healthy 4 0");
+  EXPECT_EQ(of_files({good, lines("step {n} loss nan", 41, 50)}), "nonfinite_loss 2 1");
+}
+
+}  // namespace
+}  // namespace scalekeeper::analysis

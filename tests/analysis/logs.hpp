@@ -1,0 +1,67 @@
+// Writing small logs, and reading what `explain` makes of them.
+#pragma once
+
+#include <fmt/core.h>
+
+#include <cmath>
+#include <sstream>
+#include <string>
+#include <vector>
+
+#include "analysis/log/explain.hpp"
+#include "tests/scaler/trainer.hpp"
+
+namespace scalekeeper::analysis {
+
+inline Explanation explained(const std::string& text) {
+  std::istringstream in(text);
+  return explain(in);
+}
+
+// The verdict, the skipped steps and the final scale.
+inline std::string gist(const std::string& text) {
+  const Explanation found = explained(text);
+  return fmt::format("{} {} {}", to_string(found.verdict), found.skipped_steps,
+                     found.run.scale ? fmt::format("{}", *found.run.scale) : "NA");
+}
+
+inline std::string findings(const std::string& text) {
+  std::string all;
+  for (const Finding& finding : explained(text).findings)
+    all += finding.kind + ": " + finding.text + "\n";
+  return all;
+}
+
+// The pattern for each n from `first` to `last`, as lines.
+inline std::string lines(const std::string& pattern, int first, int last) {
+  std::string text;
+  for (int n = first; n <= last; ++n) {
+    text += fmt::format(fmt::runtime(pattern + "\n"), fmt::arg("n", n), fmt::arg("tens", 10 * n),
+                        fmt::arg("loss", 2 + (1.0 / n)), fmt::arg("from", std::ldexp(1, 17 - n)),
+                        fmt::arg("to", std::ldexp(1, 16 - n)));
+  }
+  return text;
+}
+
+inline std::string on_each_line(const std::string& text, const std::vector<std::string>& prefixes) {
+  std::string out;
+  std::istringstream in(text);
+  for (std::string line; std::getline(in, line);) {
+    for (const std::string& prefix : prefixes) out += prefix + line + "\n";
+  }
+  return out;
+}
+
+inline const std::string zero_skip =
+    "[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: {from}, reducing to {to}";
+inline const std::string floor_skip =
+    "[deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 1, reducing to 1";
+inline const std::string apex_skip =
+    "Gradient overflow.  Skipping step, loss scaler 0 reducing loss scale to {to}";
+inline const std::string training = lines("step {n} loss {loss}", 1, 30);
+
+inline std::string verdict(const std::string& text) {
+  return std::string(to_string(explained(text).verdict));
+}
+
+}  // namespace scalekeeper::analysis
