@@ -46,7 +46,8 @@ cmake --install "$tree" --prefix "$bundle" --strip >/dev/null
 for program in "${programs[@]}"; do strip -o "$bundle/bin/$program" "$tree/bin/$program"; done
 # The C and C++ runtimes are the other machine's, and NCCL is its PyTorch's.
 ldd "$bundle"/bin/* "$bundle"/scalekeeper/*.so |
-  awk '$1 ~ /^lib(benchmark|fmt|gomp|hwy)/ { print $3 }' | sort -u | xargs -r cp -L -t "$bundle/lib"
+  awk '$3 ~ /^\// && $1 !~ /^lib(c|dl|gcc_s|m|nccl|pthread|rt|stdc\+\+)\.so/ { print $3 }' |
+  sort -u | xargs -r cp -L -t "$bundle/lib"
 
 sources() { git ls-files -z --cached --others --exclude-standard "$@"; }
 copy_to() { tar --null --ignore-failed-read -T - -c | tar -x -C "$1" "${@:2}"; }

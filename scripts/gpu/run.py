@@ -81,7 +81,7 @@ def timings(arguments: list[str]) -> list[Part]:
     return [
         Part("kernels", ["bin/gpu_bench", *arguments], 60),
         Part("steps", [*step, "cuda", *arguments], 150),
-        Part("cpu_steps", [*step, "cpu", *(arguments or ["500x256|lora"])], 60, needs_card=False),
+        Part("cpu_steps", [*step, "cpu", *(arguments or ["500x256"])], 60, needs_card=False),
     ]
 
 
