@@ -8,6 +8,20 @@ if(SCALEKEEPER_CUDA STREQUAL "AUTO")
     find_package(CUDAToolkit 12 QUIET)
     set(SCALEKEEPER_WITH_CUDA ${CUDAToolkit_FOUND})
   endif()
+  if(NOT SCALEKEEPER_WITH_CUDA)
+    # pip shows no warnings, so a package that could not use this machine's card is refused.
+    execute_process(COMMAND nvidia-smi -L RESULT_VARIABLE status OUTPUT_QUIET ERROR_QUIET)
+    set(severity WARNING)
+    if(SKBUILD AND status EQUAL 0)
+      set(severity FATAL_ERROR)
+    endif()
+    unset(CMAKE_CUDA_COMPILER CACHE)  # So that the next run looks again.
+    message(
+      ${severity}
+      "There is no nvcc of CUDA 12 or later, so scalekeeper would have no kernels for a GPU. "
+      "Install a wheel, or put nvcc on PATH. To build without them, set SCALEKEEPER_CUDA=OFF: as "
+      "an environment variable for pip, or with -D for CMake.")
+  endif()
 endif()
 
 if(SCALEKEEPER_WITH_CUDA)

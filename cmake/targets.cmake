@@ -6,7 +6,7 @@ function(scalekeeper_target target)
   # Results must equal the reference, so a product and a sum are never fused behind our back.
   set(cxx -Wall -Wextra -Wshadow -ffp-contract=off -fno-fast-math)
   # CMake 3.25 does not know CUDA C++20.
-  set(cuda -std=c++20 --fmad=false -Xcompiler=-Wall)
+  set(cuda -std=c++20 --fmad=false -Xcompiler=-Wall -Wno-deprecated-gpu-targets)
   if(SCALEKEEPER_WERROR)
     list(APPEND cxx -Werror)
     list(APPEND cuda -Werror=all-warnings -Xptxas=--warn-on-spills)
