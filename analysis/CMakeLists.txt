@@ -1,8 +1,3 @@
-find_package(Threads REQUIRED)
-# Debian's RE2 comes without a CMake package.
-find_path(RE2_INCLUDE_DIR re2/re2.h REQUIRED)
-find_library(RE2_LIBRARY re2 REQUIRED)
-
 scalekeeper_library(
   scalekeeper_analysis analysis
   line_reader.cpp
@@ -29,6 +24,5 @@ scalekeeper_library(
   plot.cpp
   simulate.cpp
   trace.cpp)
-target_include_directories(scalekeeper_analysis SYSTEM PRIVATE ${RE2_INCLUDE_DIR})
 target_link_libraries(scalekeeper_analysis PUBLIC scalekeeper::scalekeeper fmt::fmt
-                      PRIVATE Boost::headers nlohmann_json::nlohmann_json Threads::Threads ${RE2_LIBRARY})
+                      PRIVATE Boost::headers nlohmann_json::nlohmann_json Threads::Threads re2::re2)

@@ -1,5 +1,3 @@
-find_package(CLI11 REQUIRED)
-
 scalekeeper_executable(scalekeeper_cli audit.cpp child.cpp explain.cpp files.cpp main.cpp simulate.cpp)
 set_target_properties(scalekeeper_cli PROPERTIES OUTPUT_NAME scalekeeper)
 target_compile_definitions(scalekeeper_cli PRIVATE SCALEKEEPER_VERSION="${PROJECT_VERSION}")

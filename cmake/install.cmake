@@ -5,6 +5,12 @@ set(exported scalekeeper_kernels scalekeeper scalekeeper_properties)
 if(SCALEKEEPER_WITH_CUDA)
   list(APPEND exported scalekeeper_cuda)
 endif()
+# A library that was fetched and compiled here is installed too.
+foreach(fetched scalekeeper_fmt scalekeeper_highway)
+  if(TARGET ${fetched})
+    list(APPEND exported ${fetched})
+  endif()
+endforeach()
 
 install(TARGETS ${exported} EXPORT scalekeeper)
 install(DIRECTORY kernels/include/ scaler/include/ properties/include/ TYPE INCLUDE)

@@ -41,6 +41,33 @@ conda_environment() {
   echo "$*" >"$prefix/installed.txt"
 }
 
+# Unpacks Debian's sources of the libraries in cmake/libraries.cmake into build/sources. Prints the
+# CMake variables that make a build use them, one a line, each after the prefix that is given.
+library_sources() {
+  local folder=$PWD/build/sources library
+  local -A packages=([fmt]=fmtlib [highway]=highway [json]=nlohmann-json3 [cli11]=cli11 [re2]=re2)
+  need libboost1.81-dev xz-utils >&2
+  if [[ ! -e $folder/boost/boost ]]; then
+    echo "Downloading into $folder with apt-get: the sources of ${packages[*]}" >&2
+    mkdir -p "$folder"/{boost,lists/partial}
+    # shellcheck disable=SC2016  # apt-get expands these.
+    apt-get indextargets --no-release-info --format 'deb-src $(REPO_URI) $(RELEASE) main' \
+      'Release: bookworm' 'Component: main' | sort -u >"$folder/sources.list"
+    local apt=(apt-get -qq -o "Dir::Etc::SourceList=$folder/sources.list" -o Dir::Etc::SourceParts=-
+      -o "Dir::State::Lists=$folder/lists" -o "Dir::Cache=$folder" -o "APT::Sandbox::User=$(id -un)")
+    "${apt[@]}" update >&2
+    for library in "${!packages[@]}"; do
+      mkdir -p "$folder/$library"
+      (cd "$folder" && "${apt[@]}" source --download-only "${packages[$library]}") >&2
+      tar -xf "$folder/${packages[$library]}"_*.orig.tar.?z -C "$folder/$library" --strip-components=1
+    done
+    ln -s /usr/include/boost "$folder/boost/boost"
+  fi
+  for library in boost "${!packages[@]}"; do
+    echo "$1FETCHCONTENT_SOURCE_DIR_${library^^}=$folder/$library"
+  done
+}
+
 configure() { cmake --log-level=WARNING --preset "$@" >/dev/null; }
 
 build_develop() {
@@ -69,8 +96,10 @@ build_python() {
   need "${library_packages[@]}" "${cli_packages[@]}" libboost-context1.81-dev
   build_venv
   echo "Building the package into .venv"
-  # Without a card, machine code for one kind is enough to show that it compiles.
-  nvidia-smi -L >/dev/null 2>&1 || local -x CUDAARCHS=80-real
+  if ! command -v "${CUDACXX:-nvcc}" >/dev/null; then
+    echo "There is no nvcc on PATH, so it will have no kernels for a GPU"
+    local -x SCALEKEEPER_CUDA=OFF
+  fi
   .venv/bin/python -m pip install --quiet --no-build-isolation --no-deps --force-reinstall \
     --config-settings build-dir=build/python \
     --config-settings cmake.define.SCALEKEEPER_PYTHON_EMULATED=ON .
