@@ -37,6 +37,22 @@ void require_valid(Pass pass, Tensors tensors) {
   }
 }
 
+void refuse_fp16(std::size_t position, std::string_view name) {
+  throw Fp16InPlace(fmt::format(
+      "tensor {} ({:?}) is fp16 and has no master, so its small values would underflow "
+      "if it were unscaled in place; give it an fp32 master, or apply the multiplier in "
+      "fp32 in the optimizer",
+      position, name));
+}
+
+void require_no_fp16_in_place(Tensors tensors) {
+  for (std::size_t i = 0; i < tensors.size(); ++i) {
+    const Tensor& tensor = tensors[i];
+    if (tensor.dtype == DType::fp16 && tensor.master == nullptr && tensor.count > 0)
+      refuse_fp16(i, tensor.name);
+  }
+}
+
 void require_finite(float multiplier) {
   if (!std::isfinite(multiplier)) {
     throw std::invalid_argument(fmt::format("multiplier is {}, but must be finite", multiplier));

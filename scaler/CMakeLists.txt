@@ -5,6 +5,9 @@ scalekeeper_library(
   checkpoint.cpp
   checkpoint_migration.cpp
   deepspeed.cpp
+  engine/engine.cpp
+  engine/gradients.cpp
+  engine/state_store.cpp
   evidence.cpp
   machine/msm.cpp
   origin.cpp
@@ -23,7 +26,8 @@ target_link_libraries(
           $<BUILD_INTERFACE:nlohmann_json::nlohmann_json>)
 
 if(SCALEKEEPER_WITH_CUDA)
-  scalekeeper_library(scalekeeper_cuda cuda ../kernels/cuda/tensor_list.cu cuda/scaler.cu)
+  scalekeeper_library(scalekeeper_cuda cuda ../kernels/cuda/tensor_list.cu
+                      cuda/device_ledger.cu cuda/gpus.cu cuda/scaler.cu)
   set_target_properties(scalekeeper_cuda PROPERTIES LINKER_LANGUAGE CXX)
   target_link_libraries(
     scalekeeper_cuda

@@ -1,19 +1,11 @@
 #include "scalekeeper/evidence.hpp"
 
-#include <algorithm>
 #include <stdexcept>
 #include <type_traits>
 
 namespace scalekeeper {
 
 static_assert(std::is_trivially_copyable_v<Evidence>);
-
-TensorName::TensorName(std::string_view name) {
-  const std::string_view cut = name.size() > text_.size() ? "..." : "";
-  name.remove_prefix(name.size() - std::min(name.size(), text_.size() - cut.size()));
-  std::ranges::copy(name, std::ranges::copy(cut, text_.begin()).out);
-  size_ = static_cast<std::uint8_t>(cut.size() + name.size());
-}
 
 Evidence Evidence::of(Loss loss, const Census& census, Tensors gradients) {
   const std::size_t tensor = census.first.tensor;

@@ -3,16 +3,12 @@
 #include <utility>
 
 #include "scaler/call_order.hpp"
-#include "scaler/checkpoint.hpp"
 #include "scaler/machine/msm.hpp"
+#include "scaler/scaler_parts.hpp"
 
 namespace scalekeeper {
 
 using machine::Msm;
-
-struct Scaler::Parts : Snapshot {
-  Setup setup;
-};
 
 Scaler::Scaler(const Config& config, ReportSink sink)
     : parts_(new Parts{{}, Setup(config, std::move(sink))}) {
@@ -39,7 +35,9 @@ Evidence Scaler::measure(Loss loss, Tensors gradients) const {
 }
 
 Evidence Scaler::unscale(Loss loss, Tensors gradients) const {
-  Evidence evidence = Evidence::of(loss, cpu::unscale(gradients, 1 / scale()), gradients);
+  if (parts_->setup.policy.scaling != Scaling::none) require_no_fp16_in_place(gradients);
+  Evidence evidence =
+      Evidence::of(loss, cpu::run(Pass::unscale, gradients, 1 / scale()), gradients);
   evidence.findings.unscaled = true;
   return evidence;
 }
@@ -68,6 +66,13 @@ void Scaler::set_scale(double scale) {
   const Policy& policy = parts_->setup.policy;
   const std::int32_t exponent = requested_exponent(parts_->journal.checked(), policy, scale);
   parts_->journal.write(parts_->setup, parts_->core.reseed<Msm>(policy, exponent));
+}
+
+bool Scaler::repair() {
+  require_between_steps(parts_->journal.checked(), "repair");
+  const Record record = parts_->core.repair<Msm>(parts_->setup.policy);
+  parts_->journal.write(parts_->setup, record);
+  return record.kind == Record::Kind::repair;
 }
 
 void Scaler::reconfigure(const Config& config) {

@@ -5,6 +5,7 @@
 #include <cstring>
 #include <deque>
 #include <set>
+#include <utility>
 #include <vector>
 
 #include "kernels/emulator/grid.hpp"
@@ -47,6 +48,7 @@ struct CUevent_st {
 namespace {
 
 scalekeeper::emulator::Calls counted;
+cudaStreamCaptureMode capture_mode = cudaStreamCaptureModeGlobal;
 
 CUstream_st& resolve(cudaStream_t stream) {
   static CUstream_st default_stream;
@@ -60,6 +62,7 @@ std::set<cudaStream_t>& streams() {
 
 // What cannot be captured fails while any stream is capturing, as in the global capture mode.
 bool capturing() {
+  if (capture_mode == cudaStreamCaptureModeRelaxed) return false;
   for (cudaStream_t stream : streams()) {
     if (stream->capture != nullptr) return true;
   }
@@ -77,6 +80,13 @@ cudaError_t cudaGetDeviceCount(int* count) {
   *count = 1;
   return cudaSuccess;
 }
+
+cudaError_t cudaGetDevice(int* device) {
+  *device = 0;
+  return cudaSuccess;
+}
+
+cudaError_t cudaSetDevice(int device) { return device == 0 ? cudaSuccess : cudaErrorInvalidValue; }
 
 cudaError_t cudaMalloc(void** memory, std::size_t bytes) {
   if (capturing()) return cudaErrorStreamCaptureUnsupported;
@@ -157,6 +167,11 @@ cudaError_t cudaStreamBeginCapture(cudaStream_t stream, cudaStreamCaptureMode /*
 cudaError_t cudaStreamEndCapture(cudaStream_t stream, cudaGraph_t* graph) {
   *graph = stream->capture;
   stream->capture = nullptr;
+  return cudaSuccess;
+}
+
+cudaError_t cudaThreadExchangeStreamCaptureMode(cudaStreamCaptureMode* mode) {
+  std::swap(*mode, capture_mode);
   return cudaSuccess;
 }
 

@@ -119,7 +119,7 @@ TEST(Cpu, IndicesPastTwoToThe32) {
   buffer.data()[HugeBuffer::aliased + 5] = 0x4200;  // 3
   buffer.data()[HugeBuffer::count - 1] = 0x7e00;
   const Tensor tensor{buffer.data(), HugeBuffer::count, DType::fp16};
-  EXPECT_EQ(cpu::unscale({&tensor, 1}, 2),
+  EXPECT_EQ(cpu::run(Pass::unscale, {&tensor, 1}, 2),
             (Census{0, 0, 1, 0, 9, 3, {0, 0, HugeBuffer::count - 1}}));
   EXPECT_EQ(buffer.data()[HugeBuffer::aliased + 5], 0x4600);
 }

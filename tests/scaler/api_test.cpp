@@ -18,6 +18,21 @@ TEST(Api, OneMultiplierUnscalesAndClips) {
   EXPECT_THAT(values, ElementsAre(testing::FloatEq(0.6F), testing::FloatEq(0.8F)));
 }
 
+TEST(Api, Fp16GradientsAreUnscaledOnlyIntoMasters) {
+  Scaler scaler;
+  std::uint16_t half = 0x0400;  // 2^-14, which unscales to 2^-30.
+  Tensor tensor{&half, 1, DType::fp16, "weight"};
+  const Decision decision = scaler.step(0.5, {&tensor, 1});
+  EXPECT_THAT([&] { cpu::multiply({&tensor, 1}, decision.multiplier); },
+              ThrowsMessage<Fp16InPlace>(HasSubstr("\"weight\") is fp16 and has no master")));
+  EXPECT_THROW((void)scaler.unscale(0.5, {&tensor, 1}), Fp16InPlace);
+  EXPECT_EQ(half, 0x0400);
+  float master = 0;
+  tensor.master = &master;
+  cpu::multiply({&tensor, 1}, decision.multiplier);
+  EXPECT_EQ(master, 0x1p-30F);
+}
+
 TEST(Api, ANormBelowTheLimitIsNotClipped) {
   Trainer trainer({.max_norm = 1});
   EXPECT_EQ(trainer.scaler.step(trainer.evidence(healthy)).multiplier, 0x1p-16F);

@@ -157,6 +157,61 @@ TEST_P(DeviceStep, CheckWritesNothingAndCallsOutOfOrderAreRefused) {
   EXPECT_THROW(step(), UsageError);
 }
 
+TEST_P(DeviceStep, Fp16GradientsWithoutMastersAreRefusedUnlessNothingIsWritten) {
+  start({});
+  backward(healthy);
+  const Tensor tensor{memory.get(), 2, DType::fp16, "half"};
+  cuda::TensorList halves({&tensor, 1}, stream);
+  EXPECT_THROW(scaler->step(nullptr, halves, stream), Fp16InPlace);
+  EXPECT_TRUE(fetch(scaler->check(0, nullptr, halves, stream), stream).apply());
+}
+
+// Rank 1 is made up: its share is written next to this rank's.
+class TwoRanks : public DeviceStep {
+ protected:
+  void join(Layout layout) {
+    scaler->join(
+        0, 2, layout, [this](const void* mine, void* all, std::size_t bytes, cudaStream_t on) {
+          cuda::require(cudaMemcpyAsync(all, mine, bytes, cudaMemcpyDefault, on), "gathering");
+          transfer(static_cast<Share*>(all) + 1, &other, 1, on);
+        });
+  }
+
+  Share other{.evidence = {}, .exponent = 16};
+};
+
+TEST_P(TwoRanks, ShardsAddToTheNormAndReplicasCountOnce) {
+  for (const auto& [layout, factor] : {std::pair{Layout::shards, 1.25}, {Layout::replicas, 1.0}}) {
+    start({});
+    join(layout);
+    const double scaled = backward(healthy);
+    other.evidence.findings.census.sum_squares = 0.5625 * scaled * scaled;
+    EXPECT_DOUBLE_EQ(fetch(step(), stream).grad_norm, factor * scaled * 0x1p-16);
+  }
+}
+
+TEST_P(TwoRanks, AnotherRanksNanSkipsTheStepAndIsNamed) {
+  start({});
+  join(Layout::shards);
+  other.evidence = {{.census = {.nan = 1, .first = {0, 7, 3}}, .loss = 1.0},
+                    TensorName("far.bias")};
+  other.evidence.on_rank(1);
+  backward(healthy);
+  EXPECT_FALSE(fetch(step(), stream).apply());
+  scaler->synchronize(stream);
+  EXPECT_THAT(reports.front().message(), HasSubstr("\"far.bias\" at index 3 on rank 1"));
+}
+
+TEST_P(TwoRanks, DifferentScalesApplyNothingAndAreAnError) {
+  start({});
+  join(Layout::replicas);
+  other.exponent = 15;
+  backward(healthy);
+  EXPECT_FALSE(fetch(step(), stream).apply());
+  EXPECT_THAT([&] { scaler->synchronize(stream); },
+              ThrowsMessage<UsageError>(HasSubstr("different loss scales")));
+}
+
 #ifdef SCALEKEEPER_EMULATED_CUDA
 TEST_P(DeviceStep, AStepIsTwoLaunchesAndLetsTheHostRunAhead) {
   start({});
@@ -172,6 +227,8 @@ TEST_P(DeviceStep, AStepIsTwoLaunchesAndLetsTheHostRunAhead) {
 
 }  // namespace
 
+INSTANTIATE_TEST_SUITE_P(Scaler, TwoRanks, testing::ValuesIn(backends_under_test()),
+                         name_of_backend);
 INSTANTIATE_TEST_SUITE_P(Scaler, DeviceStep, testing::ValuesIn(backends_under_test()),
                          name_of_backend);
 

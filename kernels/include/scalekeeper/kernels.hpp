@@ -1,11 +1,26 @@
 #pragma once
 
+#include <stdexcept>
+
 #include "scalekeeper/census.hpp"
 #include "scalekeeper/tensor.hpp"
 
 // Passes over tensors in host memory. `Pass` states what each one computes.
 // All throw std::invalid_argument, before writing anything, for a null or misaligned buffer, a
 // missing master or a multiplier that is not finite.
+
+namespace scalekeeper {
+
+// Unscaled in fp16, small gradients would underflow, which undoes the point of scaling.
+class Fp16InPlace : public std::invalid_argument {
+ public:
+  using std::invalid_argument::invalid_argument;
+};
+
+// Throws Fp16InPlace for an fp16 tensor without a master.
+void require_no_fp16_in_place(Tensors tensors);
+
+}  // namespace scalekeeper
 
 namespace scalekeeper::reference {
 
@@ -27,11 +42,14 @@ Census run(Pass pass, Tensors tensors, float multiplier);
   return run(Pass::census, tensors, multiplier);
 }
 
+// These two throw Fp16InPlace. run() writes any type in place.
 inline void multiply(Tensors tensors, float multiplier) {
+  require_no_fp16_in_place(tensors);
   run(Pass::multiply, tensors, multiplier);
 }
 
 [[nodiscard]] inline Census unscale(Tensors tensors, float multiplier) {
+  require_no_fp16_in_place(tensors);
   return run(Pass::unscale, tensors, multiplier);
 }
 

@@ -2,7 +2,6 @@
 // exchange it as bytes.
 #pragma once
 
-#include <array>
 #include <cfloat>
 #include <cstdint>
 #include <string_view>
@@ -93,14 +92,21 @@ SCALEKEEPER_HD constexpr void set_rank(Findings& findings, std::uint32_t rank) {
 class TensorName {
  public:
   constexpr TensorName() = default;
-  explicit TensorName(std::string_view name);
+  explicit TensorName(std::string_view name) : TensorName(name.data(), name.size()) {}
 
-  [[nodiscard]] std::string_view view() const { return {text_.data(), size_}; }
+  SCALEKEEPER_HD TensorName(const char* name, std::size_t size)
+      : size_(static_cast<std::uint8_t>(lesser(size, sizeof text_))) {
+    for (std::size_t i = 0; i < size_; ++i) {
+      text_[i] = size > size_ && i < 3 ? '.' : name[size - size_ + i];
+    }
+  }
+
+  [[nodiscard]] std::string_view view() const { return {text_, size_}; }
 
   bool operator==(const TensorName&) const = default;
 
  private:
-  std::array<char, 159> text_{};
+  char text_[159] = {};  // NOLINT(*-c-arrays): std::array is host code
   std::uint8_t size_ = 0;
 };
 

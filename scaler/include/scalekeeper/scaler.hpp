@@ -29,6 +29,10 @@
 
 namespace scalekeeper {
 
+namespace engine {
+class StateStore;
+}
+
 // Not safe to call from several threads at once. A step allocates nothing, unless the sink does.
 class Scaler {
  public:
@@ -50,6 +54,7 @@ class Scaler {
   // Takes the census of the gradients and writes nothing.
   [[nodiscard]] Evidence measure(Loss loss, Tensors gradients) const;
   // Takes the census and unscales, in one pass. The decision's multiplier then only clips.
+  // Throws Fp16InPlace.
   [[nodiscard]] Evidence unscale(Loss loss, Tensors gradients) const;
 
   // With several optimizers, numbered from 0: check each at most once, then update.
@@ -58,6 +63,9 @@ class Scaler {
 
   // Between steps: moves a dynamic scale to the nearest allowed one, and searches from there.
   void set_scale(double scale);
+  // Between steps: says that the model was changed to cure the fault, so the skips that it caused
+  // are forgiven. False if the run has failed, or has had too many repairs.
+  bool repair();
   // Between steps: changes the settings and keeps the counters. Throws ConfigError.
   void reconfigure(const Config& config);
   // Starts afresh from another scaler's scale, and its count of clean steps since a change.
@@ -80,6 +88,7 @@ class Scaler {
   [[nodiscard]] std::int32_t clean_steps() const;  // Toward the classic estimator's next growth.
 
  private:
+  friend class engine::StateStore;
   struct Parts;
   std::unique_ptr<Parts> parts_;
 };

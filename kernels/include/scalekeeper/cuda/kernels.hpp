@@ -21,15 +21,28 @@ struct Multiplier {
   const float* on_device = nullptr;
 };
 
+// The names of a list's tensors, in device memory. Name t lies from `starts[t]` to `starts[t + 1]`.
+struct Names {
+  const char* text = nullptr;
+  const std::uint32_t* starts = nullptr;
+  std::uint32_t count = 0;
+};
+
 struct Segment;
 struct Scratch;
 
 // A list of device tensors, described on the device so that one launch covers them all.
-// Build it once: this allocates 40 bytes a tensor and 128 KiB besides. Use it on one stream at a
-// time, since its passes share that memory.
+// Build it once: this allocates 44 bytes and the name for each tensor, and 128 KiB besides. Use it
+// on one stream at a time, since its passes share that memory.
 class TensorList {
  public:
-  TensorList(Tensors tensors, cudaStream_t stream);
+  TensorList(Tensors tensors, cudaStream_t stream, const Allocator& allocator = allocate_bytes);
+
+  TensorList(const TensorList&) = delete;
+  TensorList(TensorList&&) = default;
+  TensorList& operator=(const TensorList&) = delete;
+  TensorList& operator=(TensorList&&) = default;
+  ~TensorList() = default;
 
   // Follows the same tensors to new addresses. Ordered on `stream`; neither allocates nor waits.
   // A graph that was captured earlier stays valid only if their counts are the same too.
@@ -42,18 +55,24 @@ class TensorList {
   // Returns where on the device the census will be, until the next pass that takes one.
   const Census* run(Pass pass, Multiplier multiplier, cudaStream_t stream);
 
-  // Copies of the names, for reports that are written after the fact.
-  [[nodiscard]] const std::shared_ptr<const std::vector<std::string>>& names() const {
-    return names_;
-  }
+  [[nodiscard]] Tensors tensors() const { return tensors_; }
+  [[nodiscard]] Names names() const { return device_names_; }
+  // A replay then writes to this list's memory, so the list must outlive the graph.
+  [[nodiscard]] bool rebound_in_a_graph() const { return rebound_in_a_graph_; }
 
  private:
-  std::shared_ptr<const std::vector<std::string>> names_;
+  void upload(Tensors tensors, cudaStream_t stream);
+  void upload_names(cudaStream_t stream, const Allocator& allocator);
+
+  std::vector<std::string> names_;
   std::vector<Tensor> tensors_;
   std::uint32_t segment_count_ = 0;
   std::uint64_t chunk_count_ = 0;
-  DeviceMemory<Segment> segments_;
-  DeviceMemory<Scratch> scratch_;
+  bool rebound_in_a_graph_ = false;
+  Memory segments_;
+  Memory scratch_;
+  Memory name_table_;
+  Names device_names_;
 };
 
 }  // namespace scalekeeper::cuda

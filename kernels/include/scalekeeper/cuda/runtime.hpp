@@ -4,6 +4,7 @@
 #include <cuda_runtime_api.h>
 
 #include <cstddef>
+#include <functional>
 #include <memory>
 #include <stdexcept>
 #include <string>
@@ -41,6 +42,18 @@ template <class T>
   void* memory = nullptr;
   require(cudaMalloc(&memory, count * sizeof(T)), "allocating device memory");
   return DeviceMemory<T>(static_cast<T*>(memory));
+}
+
+// Owns bytes that may have come from a framework's allocator.
+using Memory = std::shared_ptr<void>;
+using Allocator = std::function<Memory(std::size_t bytes)>;
+
+[[nodiscard]] inline Memory allocate_bytes(std::size_t bytes) { return allocate<char>(bytes); }
+
+[[nodiscard]] inline bool is_capturing(cudaStream_t stream) {
+  cudaStreamCaptureStatus status = cudaStreamCaptureStatusNone;
+  require(cudaStreamIsCapturing(stream, &status), "asking about a capture");
+  return status != cudaStreamCaptureStatusNone;
 }
 
 }  // namespace scalekeeper::cuda

@@ -15,6 +15,7 @@
 #pragma once
 
 #include <cstdint>
+#include <functional>
 #include <memory>
 #include <string>
 #include <string_view>
@@ -22,6 +23,8 @@
 #include "scalekeeper/config.hpp"
 #include "scalekeeper/cuda/kernels.hpp"
 #include "scalekeeper/decision.hpp"
+#include "scalekeeper/kernels.hpp"
+#include "scalekeeper/ranks.hpp"
 #include "scalekeeper/report.hpp"
 
 namespace scalekeeper::cuda {
@@ -39,12 +42,20 @@ class Scaler {
   Scaler& operator=(const Scaler&) = delete;
   ~Scaler();
 
+  // Gathers `bytes` from every rank into `all`, in the order of the ranks, on `stream`.
+  using AllGather =
+      std::function<void(const void* mine, void* all, std::size_t bytes, cudaStream_t stream)>;
+
+  // Makes this one of `count` ranks that take the same decisions. Each check then makes one small
+  // all-gather, and still does not wait. Call it before the first step.
+  void join(std::uint32_t rank, std::uint32_t count, Layout layout, AllGather all_gather);
+
   [[nodiscard]] const float* scale() const;
 
   // These only enqueue kernels. They allocate nothing, and may be captured in a graph.
 
   // A whole step with one optimizer, after which the gradients are unscaled and clipped if the
-  // decision is to apply them. `loss` is unscaled, and may be null.
+  // decision is to apply them. `loss` is unscaled, and may be null. Throws Fp16InPlace.
   const Decision* step(const float* loss, TensorList& gradients, cudaStream_t stream);
   // The same for one of several optimizers. Call update() after the last.
   const Decision* unscale(std::uint32_t optimizer, const float* loss, TensorList& gradients,
