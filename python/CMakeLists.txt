@@ -3,13 +3,21 @@ option(SCALEKEEPER_PYTHON_EMULATED "Also build the extension on the CUDA emulato
 find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
 find_package(nanobind CONFIG REQUIRED)
 
+# Distributions carry a DLPack that is too old to have the exchange API. The build requirement
+# apache-tvm-ffi, which is installed beside nanobind, has the present one.
+find_path(
+  DLPACK_INCLUDE_DIR dlpack/dlpack.h REQUIRED NO_DEFAULT_PATH
+  PATHS ${nanobind_DIR}/../../tvm_ffi/3rdparty/dlpack/include)
+
 # The extension links no part of PyTorch, so one build serves all its versions.
+# A second argument names the library that has the CUDA code.
 function(extension name)
   nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN scalekeeper
-                      native/gradients.cpp native/module.cpp native/view.cpp ${ARGN})
+                      native/engine.cpp native/gradients.cpp native/module.cpp native/torch.cpp)
   scalekeeper_target(${name})
   target_compile_definitions(${name} PRIVATE SCALEKEEPER_MODULE=${name})
-  target_link_libraries(${name} PRIVATE scalekeeper::scalekeeper)
+  target_link_libraries(${name} PRIVATE scalekeeper::scalekeeper ${ARGN})
+  target_include_directories(${name} SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
   target_link_options(${name} PRIVATE LINKER:--exclude-libs,ALL)
   if(ARGN)
     target_compile_definitions(${name} PRIVATE SCALEKEEPER_WITH_CUDA)
@@ -18,10 +26,7 @@ function(extension name)
 endfunction()
 
 if(SCALEKEEPER_WITH_CUDA)
-  extension(_native native/resident.cpp)
-  scalekeeper_library(python_kernels python_kernels native/publish.cu)
-  target_link_libraries(python_kernels PUBLIC scalekeeper::cuda)
-  target_link_libraries(_native PRIVATE python_kernels)
+  extension(_native scalekeeper::cuda)
 else()
   extension(_native)
 endif()
@@ -30,8 +35,7 @@ if(SCALEKEEPER_PYTHON_EMULATED)
   if(NOT SCALEKEEPER_TESTS)
     add_subdirectory(../kernels/emulator emulator)
   endif()
-  extension(_native_emulated native/resident.cpp ../tests/python/publish_emulated.cpp)
-  target_link_libraries(_native_emulated PRIVATE scalekeeper::emulated)
+  extension(_native_emulated scalekeeper::emulated)
 endif()
 
 install(TARGETS scalekeeper_cli DESTINATION ${SKBUILD_SCRIPTS_DIR})

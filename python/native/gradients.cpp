@@ -1,163 +1,130 @@
 #include "python/native/gradients.hpp"
 
+#include <nanobind/stl/function.h>
+#include <nanobind/stl/optional.h>
+#include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <algorithm>
 #include <optional>
 #include <utility>
 
-#include "scalekeeper/kernels.hpp"
-
 namespace scalekeeper::python {
 
-void Gradients::clear(std::size_t count) {
-  count_ = count;
-  has_fp16_ = awaits_write_ = false;
-  owners_.clear();
-  for (auto& [device, table] : tables_) table.in_use = false;
+bool TorchGradients::changed(nb::handle groups) {
+  static const nb::handle key = PyUnicode_InternFromString("params");
+  bool same = true;
+  std::size_t count = 0;
+  for (const nb::handle group : groups) {
+    for (const nb::handle parameter : nb::list(nb::object(group[key]))) {
+      if (count == parameters_.size()) parameters_.push_back(nullptr);
+      same = std::exchange(parameters_[count++], parameter.ptr()) == parameter.ptr() && same;
+    }
+  }
+  same = same && count == parameters_.size();
+  parameters_.resize(count);
+  return !same;
 }
 
-bool Gradients::put(std::size_t position, nb::handle tensor, nb::handle master) {
+void TorchGradients::start(std::size_t count) {
+  clear(count);
+  owners_.clear();
+  present_.assign(count, 0);
+}
+
+bool TorchGradients::add(std::size_t position, nb::handle tensor, nb::handle master, bool counted) {
+  present_.at(position) = 1;
   const std::optional<View> view = view_of(tensor, master);
   if (!view) return false;
-  if (master.is_none()) {
-    has_fp16_ = has_fp16_ || view->tensor.dtype == DType::fp16;
-  } else {
-    awaits_write_ = true;
-    owners_.push_back(nb::borrow(master));
-  }
-  Table& table = tables_[view->device];
-  if (!std::exchange(table.in_use, true)) table.tensors.assign(count_, {});
-  table.tensors.at(position) = view->tensor;
   owners_.push_back(nb::borrow(tensor));
+  if (!master.is_none()) owners_.push_back(nb::borrow(master));
+  put(position, view->tensor, view->device, counted);
   return true;
 }
 
-nb::list Gradients::collect(nb::handle groups, const nb::dict& sources) {
+std::vector<std::size_t> TorchGradients::collect(const nb::list& parameters,
+                                                 const nb::dict& sources,
+                                                 const nb::bytes& counted) {
   static const nb::handle grad = PyUnicode_InternFromString("grad");
-  std::size_t position = 0;
-  for (const nb::handle group : groups) position += nb::len(nb::object(group["params"]));
-  clear(std::exchange(position, 0));
-  nb::list others;
-  for (const nb::handle group : groups) {
-    for (const nb::handle parameter : nb::object(group["params"])) {
-      const nb::object gradient = nb::getattr(parameter, grad);
-      const nb::handle source =
-          sources.empty()
-              ? nullptr
-              : PyDict_GetItem(sources.ptr(), nb::steal(PyLong_FromVoidPtr(parameter.ptr())).ptr());
-      if (!gradient.is_none() &&
-          !(source ? put(position, source, gradient) : put(position, gradient)))
-        others.append(nb::make_tuple(position, parameter));
-      ++position;
-    }
-  }
-  return others;
-}
-
-std::vector<std::size_t> Gradients::collect_pairs(const nb::list& tensors,
-                                                  const nb::list& masters) {
-  clear(tensors.size());
+  start(parameters.size());
+  const std::string_view flags(counted.c_str(), counted.size());
+  const bool has_sources = !sources.empty();
   std::vector<std::size_t> others;
-  for (std::size_t n = 0; n < count_; ++n) {
-    if (!put(n, nb::object(tensors[n]), nb::object(masters[n]))) others.push_back(n);
+  std::size_t position = 0;
+  for (const nb::handle parameter : parameters) {
+    const nb::object gradient = nb::getattr(parameter, grad);
+    const nb::handle source =
+        has_sources
+            ? PyDict_GetItem(sources.ptr(), nb::steal(PyLong_FromVoidPtr(parameter.ptr())).ptr())
+            : nullptr;
+    const bool counts = flags.empty() || flags.at(position) != 0;
+    if (!gradient.is_none() && !(source ? add(position, source, gradient, counts)
+                                        : add(position, gradient, Py_None, counts)))
+      others.push_back(position);
+    ++position;
   }
   return others;
 }
 
-std::vector<int> Gradients::devices() const {
-  std::vector<int> all;
-  for (const auto& [device, table] : tables_) {
-    if (table.in_use) all.push_back(device);
+std::vector<std::size_t> TorchGradients::collect_tensors(const nb::list& tensors,
+                                                         const nb::list& masters) {
+  start(tensors.size());
+  std::vector<std::size_t> others;
+  for (std::size_t n = 0; n < present_.size(); ++n) {
+    const nb::object tensor = tensors[n];
+    if (!tensor.is_none() &&
+        !add(n, tensor, masters.empty() ? nb::none() : nb::object(masters[n]), true))
+      others.push_back(n);
   }
-  return all;
+  return others;
 }
-
-nb::bytes Gradients::present() const {
-  std::vector<std::uint8_t> flags(count_);
-  for (const auto& [device, table] : tables_) {
-    for (std::size_t t = 0; table.in_use && t < count_; ++t) {
-      if (table.tensors[t].count > 0) flags[t] = 1;
-    }
-  }
-  return nb::bytes(flags.data(), flags.size());
-}
-
-Census Gradients::run(int device, Pass pass, float multiplier,
-                      [[maybe_unused]] std::uintptr_t stream) {
-  const nb::gil_scoped_release unlocked;
-  std::vector<Tensor>& tensors = tables_.at(device).tensors;
-  Census census;
-  if (device == cpu_device) census = cpu::run(pass, tensors, multiplier);
-#ifdef SCALEKEEPER_WITH_CUDA
-  if (device != cpu_device) {
-    cudaStream_t on = stream_at(stream);
-    const Census* found = on_device(device, on).run(pass, multiplier, on);
-    if (takes_census(pass)) {
-      cuda::require(cudaMemcpyAsync(&census, found, sizeof census, cudaMemcpyDefault, on),
-                    "copying a census");
-      cuda::require(cudaStreamSynchronize(on), "waiting for a census");
-    }
-  }
-#endif
-  if (pass == Pass::census) return census;
-  for (Tensor& each : tensors) {
-    if (each.master != nullptr) each = {.data = each.master, .count = each.count};
-  }
-  awaits_write_ = false;
-  return census;
-}
-
-#ifdef SCALEKEEPER_WITH_CUDA
-void Gradients::set_names(std::vector<std::string> names) {
-  if (names == names_) return;
-  names_ = std::move(names);
-  for (auto& [device, table] : tables_) table.list.reset();
-}
-
-cuda::TensorList& Gradients::on_device(int device, cudaStream_t stream) {
-  Table& table = tables_.at(device);
-  const auto same = [](const Tensor& a, const Tensor& b) {
-    return a.data == b.data && a.count == b.count && a.dtype == b.dtype && a.master == b.master;
-  };
-  if (!table.list || table.uploaded.size() != count_) {
-    std::vector<Tensor> named = table.tensors;
-    for (std::size_t t = 0; t < std::min(count_, names_.size()); ++t) named[t].name = names_[t];
-    table.list = std::make_unique<cuda::TensorList>(named, stream);
-  } else if (!std::ranges::equal(table.tensors, table.uploaded, same)) {
-    table.list->rebind(table.tensors, stream);
-  }
-  table.uploaded = table.tensors;
-  return *table.list;
-}
-#endif
 
 void bind_gradients(nb::module_& module) {
   nb::enum_<Pass>(module, "Pass")
       .value("census", Pass::census)
       .value("multiply", Pass::multiply)
       .value("unscale", Pass::unscale)
-      .value("refresh", Pass::refresh);
-  nb::class_<Gradients>(module, "Gradients")
+      .value("refresh", Pass::refresh)
+      .value("write_back", Pass::write_back);
+  nb::class_<Census>(module, "Census")
       .def(nb::init<>())
-      .def("clear", &Gradients::clear)
-      .def("put", [](Gradients& self, std::size_t position,
-                     nb::handle tensor) { return self.put(position, tensor); })
-      .def("collect_pairs", &Gradients::collect_pairs)
-      .def_prop_ro("awaits_write", &Gradients::awaits_write)
-      .def("collect", &Gradients::collect)
-      .def("present", &Gradients::present)
-      .def_prop_ro("devices", &Gradients::devices)
-      .def_prop_ro("has_fp16", &Gradients::has_fp16)
-#ifdef SCALEKEEPER_WITH_CUDA
-      .def("set_names", &Gradients::set_names)
-#endif
-      .def("run", [](Gradients& self, Evidence& evidence, int device, Pass pass, float multiplier,
-                     std::uintptr_t stream) {
-        evidence.findings.census =
-            merge(evidence.findings.census, self.run(device, pass, multiplier, stream));
-      });
+      .def_rw("positive_inf", &Census::positive_inf)
+      .def_rw("negative_inf", &Census::negative_inf)
+      .def_rw("nan", &Census::nan)
+      .def_rw("overflowing", &Census::overflowing)
+      .def_rw("sum_squares", &Census::sum_squares)
+      .def_rw("max_abs", &Census::max_abs)
+      .def_prop_ro("offenders", &Census::offenders)
+      .def_prop_rw(
+          "first",
+          [](const Census& self) -> std::optional<std::pair<std::uint32_t, std::uint64_t>> {
+            if (!self.first.known()) return std::nullopt;
+            return std::pair(self.first.tensor, self.first.index);
+          },
+          [](Census& self, std::pair<std::uint32_t, std::uint64_t> place) {
+            self.first = {0, place.first, place.second};
+          })
+      .def("merge", [](const Census& self, const Census& other) { return merge(self, other); });
+  nb::class_<TorchGradients>(module, "Gradients")
+      .def(nb::init<>())
+      .def("changed", &TorchGradients::changed)
+      .def("start", &TorchGradients::start)
+      .def("add", [](TorchGradients& self, std::size_t position, nb::handle tensor,
+                     bool counted) { return self.add(position, tensor, Py_None, counted); })
+      .def("collect", &TorchGradients::collect)
+      .def("collect_tensors", &TorchGradients::collect_tensors)
+      .def("put_others",
+           [](TorchGradients& self, std::function<Census(float)> census,
+              std::function<void(float)> multiply) {
+             self.put_others({std::move(census), std::move(multiply)});
+           })
+      .def("present", &TorchGradients::present)
+      .def("set_names", &TorchGradients::set_names)
+      .def("name", &TorchGradients::name)
+      .def_prop_ro("only_gpu", &TorchGradients::only_gpu)
+      .def_prop_ro("first_fp16", &TorchGradients::first_fp16)
+      .def("run", &TorchGradients::run, nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace scalekeeper::python

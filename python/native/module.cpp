@@ -1,4 +1,4 @@
-// The C++ scaler as it is, for Python. _native.pyi describes it from that side.
+// The extension module. _native.pyi describes it from Python's side.
 #include <nanobind/nanobind.h>
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
@@ -6,19 +6,13 @@
 #include <nanobind/stl/string_view.h>
 #include <nanobind/stl/vector.h>
 
-#include <cstring>
-
+#include "python/native/engine.hpp"
 #include "python/native/gradients.hpp"
-#include "python/native/inbox.hpp"
 #include "scalekeeper/deepspeed.hpp"
-#include "scalekeeper/scaler.hpp"
+#include "scalekeeper/engine.hpp"
 
 namespace scalekeeper::python {
 namespace {
-
-struct HostScaler : Inbox, Scaler {
-  explicit HostScaler(const Config& config) : Scaler(config, sink()) {}
-};
 
 void bind_config(nb::module_& module) {
   nb::enum_<Scaling>(module, "Scaling")
@@ -44,61 +38,35 @@ void bind_config(nb::module_& module) {
   });
 }
 
-void bind_evidence(nb::module_& module) {
-  nb::class_<Evidence> evidence(module, "Evidence");
-  evidence.def(nb::init<>())
-      .def("add_loss", [](Evidence& self,
-                          double loss) { self.findings.loss = merge(self.findings.loss, loss); })
-      .def("set_rank", [](Evidence& self, std::uint32_t rank) { self.on_rank(rank); })
-      .def("set_offender",
-           [](Evidence& self, std::string_view name) { self.offender = TensorName(name); })
-      .def_prop_ro("first_tensor",
-                   [](const Evidence& self) {
-                     const Place& first = self.findings.census.first;
-                     return first.known() ? std::optional(first.tensor) : std::nullopt;
-                   })
-      .def_prop_ro("max_abs", [](const Evidence& self) { return self.findings.census.max_abs; })
-      .def_prop_rw(
-          "norm", [](const Evidence& self) { return self.findings.census.norm(); },
-          [](Evidence& self, double norm) { self.findings.census.sum_squares = norm * norm; })
-      .def_prop_ro("loss",
-                   [](const Evidence& self) -> std::optional<double> {
-                     const Loss& loss = self.findings.loss;
-                     if (loss.status == LossStatus::unknown) return std::nullopt;
-                     return loss.bad() ? (loss.status == LossStatus::inf ? INFINITY : NAN)
-                                       : loss.sum / loss.count;
-                   })
-      .def("to_bytes", [](const Evidence& self) { return nb::bytes(&self, sizeof self); })
-      .def_static("from_bytes",
-                  [](const nb::bytes& bytes) {
-                    Evidence read;
-                    if (bytes.size() != sizeof read)
-                      throw std::invalid_argument("the ranks run different builds of scalekeeper");
-                    std::memcpy(&read, bytes.data(), sizeof read);
-                    return read;
-                  })
-      .def_static("merge", [](const std::vector<Evidence>& all, bool shards) {
-        return merge(all, shards ? Layout::shards : Layout::replicas);
-      });
-  for (const auto& [name, flag] : {std::pair{"flagged", &Findings::flagged},
-                                   {"unscaled", &Findings::unscaled},
-                                   {"finite_before_reduction", &Findings::finite_before_reduction},
-                                   {"loss_is_local", &Findings::loss_is_local}}) {
-    evidence.def_prop_rw(
-        name, [flag](const Evidence& self) { return self.findings.*flag; },
-        [flag](Evidence& self, bool value) { self.findings.*flag = value; });
-  }
+std::optional<double> mean_of(const Loss& loss) {
+  if (loss.status == LossStatus::unknown) return std::nullopt;
+  if (loss.bad()) return loss.status == LossStatus::inf ? INFINITY : NAN;
+  return loss.sum / loss.count;
 }
 
 void bind_outcomes(nb::module_& module) {
   nb::class_<Decision>(module, "Decision")
       .def_prop_ro("apply", &Decision::apply)
       .def_prop_ro("reason", [](const Decision& self) { return to_string(self.reason); })
-      .def_ro("multiplier", &Decision::multiplier)
       .def_ro("grad_norm", &Decision::grad_norm);
   nb::class_<Report>(module, "Report")
       .def_prop_ro("severity", [](const Report& self) { return to_string(self.severity()); })
       .def_prop_ro("message", &Report::message);
+  nb::class_<StepSummary>(module, "StepSummary")
+      .def_ro("step", &StepSummary::step)
+      .def_ro("optimizer", &StepSummary::optimizer)
+      .def_ro("several_optimizers", &StepSummary::several_optimizers)
+      .def_ro("decision", &StepSummary::decision)
+      .def_ro("scale", &StepSummary::scale)
+      .def_ro("warnings", &StepSummary::warnings)
+      .def_prop_ro("loss", [](const StepSummary& self) { return mean_of(self.loss); })
+      .def_prop_ro("state", [](const StepSummary& self) { return to_string(self.state); });
+  nb::list warnings;
+  for (const Warning warning : all_warnings) warnings.append(to_string(warning));
+  module.attr("WARNINGS") = nb::tuple(warnings);
+}
+
+void bind_errors(nb::module_& module) {
   // Python turns this into its own TrainingFailed, which can be pickled.
   const nb::handle failed = nb::exception<TrainingFailed>(module, "Failed").release();
   nb::register_exception_translator(
@@ -107,44 +75,15 @@ void bind_outcomes(nb::module_& module) {
           std::rethrow_exception(thrown);
         } catch (const TrainingFailed& failure) {
           const nb::tuple arguments =
-              nb::make_tuple(failure.what(), to_string(failure.cause()), failure.report().step,
-                             to_string(failure.report().reason));
+              nb::make_tuple(failure.what(), to_string(failure.cause()), failure.report().step);
           PyErr_SetObject(static_cast<PyObject*>(type), arguments.ptr());
         }
       },
       failed.ptr());
-  // NOLINTNEXTLINE(*-unused-raii,*-keyword-missing)
+  // NOLINTBEGIN(*-unused-raii,*-keyword-missing)
   nb::exception<CheckpointError>(module, "CheckpointError", PyExc_ValueError);
-}
-
-void bind_scaler(nb::module_& module) {
-  nb::class_<HostScaler>(module, "Scaler")
-      .def(nb::init<const Config&>())
-      .def_prop_ro("scale", &HostScaler::scale)
-      .def("check", &HostScaler::check)
-      .def("update", &HostScaler::update)
-      .def("close_step",
-           [](HostScaler& self) {
-             if (self.in_step()) self.update();
-           })
-      .def("set_scale", &HostScaler::set_scale)
-      .def("reconfigure", &HostScaler::reconfigure)
-      .def("adopt", &HostScaler::adopt)
-      .def("reset", &HostScaler::reset)
-      .def("checkpoint", &HostScaler::checkpoint)
-      .def("restore", &HostScaler::restore)
-      .def("take_reports", &HostScaler::take)
-      .def_prop_ro("state", [](const HostScaler& self) { return to_string(self.state()); })
-      .def_prop_ro("bounds", &HostScaler::bounds)
-      .def_prop_ro("steps", &HostScaler::steps)
-      .def_prop_ro("skips", &HostScaler::skips)
-      .def_prop_ro("clean_steps", &HostScaler::clean_steps)
-      .def("warnings", [](const HostScaler& self) {
-        std::vector<std::pair<std::string_view, bool>> all;
-        for (const Warning warning : all_warnings)
-          all.emplace_back(to_string(warning), self.warns(warning));
-        return all;
-      });
+  nb::exception<Fp16InPlace>(module, "Fp16InPlace", PyExc_ValueError);
+  // NOLINTEND(*-unused-raii,*-keyword-missing)
 }
 
 }  // namespace
@@ -156,11 +95,9 @@ SCALEKEEPER_DEFINE_MODULE(SCALEKEEPER_MODULE) {  // NOLINT(performance-unnecessa
   using namespace scalekeeper::python;           // NOLINT(google-build-using-namespace)
   nb::set_leak_warnings(false);                  // A scaler often lives until the interpreter ends.
   bind_config(module);
-  bind_evidence(module);
   bind_outcomes(module);
-  bind_scaler(module);
+  bind_errors(module);
+  bind_devices(module);
   bind_gradients(module);
-#ifdef SCALEKEEPER_WITH_CUDA
-  bind_resident(module);
-#endif
+  bind_engine(module);
 }

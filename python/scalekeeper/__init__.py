@@ -4,8 +4,8 @@
 import torch  # noqa: F401
 
 from ._grad_scaler import GradScaler
-from ._masters import use_master_weights
 from ._native import CheckpointError
-from ._session import StepResult, TrainingFailed
+from ._reporting import StepResult, TrainingFailed
+from .masters import use_master_weights
 
 __all__ = ["CheckpointError", "GradScaler", "StepResult", "TrainingFailed", "use_master_weights"]

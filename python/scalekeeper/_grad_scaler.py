@@ -1,6 +1,6 @@
 """PyTorch's GradScaler interface. It keeps the order of calls; every decision is made in C++."""
 
-import os
+import gc
 import warnings
 import weakref
 from collections.abc import Callable, Iterable
@@ -9,36 +9,27 @@ from typing import Any, Literal
 import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import GradBucket
-from torch.amp.grad_scaler import OptState
 from torch.distributed.algorithms import Joinable, JoinHook
 
 from . import _native
-from ._join import CatchUp
-from ._masters import gradients_lent, masters_of, parameters_of
+from ._devices import HOST, never_compiled
+from ._engine import Engine, Readings
+from ._exchange import device_for
+from ._join import CatchUp, Joins
+from ._leftovers import Leftovers
+from ._native import MOST_OPTIMIZERS, Stage, Watched
+from ._optimizer import TrackedOptimizer
 from ._private import PrivateNames
-from ._ranks import Ranks
-from ._scale import capturing
-from ._session import Session, StepResult, TrainingFailed
-from ._shared import Shared
-from ._stepper import Stepper
+from ._reporting import RecordPath, StepResult
+from ._scale import ScaleTensors
+from ._settings import configured, growth_setting, load_state, state_of
+from ._topology import Topology, is_distributed
+from .masters import clip_gradients
 
-GROWTH_DEFAULTS = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000}
-COUNTS = ("patience", "growth_interval", "hysteresis")
-
-
-def _configured(base: _native.Config, settings: dict[str, Any]) -> _native.Config:
-    config = _native.Config(base)
-    for key, value in settings.items():
-        if value is None:
-            continue
-        whole = key in COUNTS
-        if isinstance(value, str) or (whole and not (abs(value) < 2**63 and value % 1 == 0)):
-            raise ValueError(f"{key} is {value!r}, but must be a {'whole ' if whole else ''}number")
-        setattr(config, key, int(value) if whole else float(value))
-    return config
+CommHook = Callable[[Any, GradBucket], torch.futures.Future[torch.Tensor]]
 
 
-class GradScaler(PrivateNames, Joinable):
+class GradScaler(Readings, PrivateNames, Joinable):
     """A replacement for `torch.amp.GradScaler`. docs/python.md describes it in full.
 
     Giving `growth_factor`, `backoff_factor`, `growth_interval` or `hysteresis` selects the classic
@@ -49,8 +40,8 @@ class GradScaler(PrivateNames, Joinable):
         patience: Skips that no scale can cure, before `TrainingFailed` is raised.
         min_scale, max_scale: Bounds of the scale, 2**-16 and 2**32 by default.
         guard: Check, skip and report without scaling, for bf16 and fp32.
-        model: Gives reports the parameters' names.
-        process_group: The ranks that train one model. None: all. False: only this one.
+        model: Gives reports the parameters' names, and under DDP or FSDP the process group.
+        process_group: The ranks that train one model. False: only this one.
         sharded: Each rank has a part of the gradients in plain tensors, as a pipeline stage has.
         record: A JSON Lines file to which each step is appended, for `scalekeeper explain`.
     """
@@ -65,7 +56,7 @@ class GradScaler(PrivateNames, Joinable):
         enabled: bool = True,
         *,
         max_norm: float | None = None,
-        patience: int = 8,
+        patience: int | None = None,
         min_scale: float | None = None,
         max_scale: float | None = None,
         hysteresis: int | None = None,
@@ -73,7 +64,7 @@ class GradScaler(PrivateNames, Joinable):
         model: torch.nn.Module | None = None,
         process_group: "dist.ProcessGroup | Literal[False] | None" = None,
         sharded: bool = False,
-        record: str | os.PathLike[str] | None = None,
+        record: RecordPath = None,
     ) -> None:
         Joinable.__init__(self)
         if not isinstance(device, str | torch.device | None):
@@ -96,16 +87,16 @@ class GradScaler(PrivateNames, Joinable):
             "hysteresis": hysteresis,
         }
         self._options: dict[str, Any] = {"guard": guard, "sharded": sharded, "record": record}
-        self._process_group = process_group
         base = _native.Config()
         base.scaling = _native.Scaling.none if guard else _native.Scaling.dynamic
-        session = Session(_configured(base, self._settings if self._enabled else {}), record)
-        self._shared = Shared(session, Ranks(session, process_group, sharded))
-        if model is not None:
-            self._shared.names = {id(p): name for name, p in model.named_parameters()}
-        self._steppers = weakref.WeakKeyDictionary[torch.optim.Optimizer, Stepper]()
-        self._in_step: list[tuple[torch.optim.Optimizer, Stepper]] = []
-        weakref.finalize(self, self._shared.close)
+        self._engine = Engine(configured(base, self._settings if self._enabled else {}), record)
+        self._scales = ScaleTensors(self._engine)
+        self._leftovers = Leftovers(self._engine)
+        self._topology = Topology(model, process_group, sharded)
+        self._joins = Joins(self, self._topology.ddp_modules() if self._enabled else [])
+        self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, TrackedOptimizer]()
+        self._loss_device = HOST
+        weakref.finalize(self, self._engine.close)
 
     # The training step.
 
@@ -113,273 +104,246 @@ class GradScaler(PrivateNames, Joinable):
         if not self._enabled:
             return outputs
         if isinstance(outputs, torch.Tensor):
-            shared = self._shared
-            if not (outputs.is_cuda and capturing()):  # A captured loss has no value yet.
-                shared.losses.watch(outputs)
-            shared.home = outputs.device
-            return outputs if self._options["guard"] else outputs * shared.scale_on(shared.home)
+            return self._scale_tensor(outputs)
         if isinstance(outputs, str) or not isinstance(outputs, Iterable):
             raise ValueError("outputs must be a Tensor or an iterable of Tensors")
         scaled = map(self.scale, outputs)
         return type(outputs)(scaled) if isinstance(outputs, list | tuple) else scaled
 
+    @never_compiled
+    def _scale_tensor(self, loss: torch.Tensor) -> torch.Tensor:
+        engine = self._engine
+        if engine.in_step:
+            stages = [engine.stage(tracked.number) for tracked in self._optimizers.values()]
+            if Stage.interrupted in stages:  # The other ranks will have called update().
+                self._move_scale(engine.update)
+        if loss.numel() == 1 and loss.is_floating_point():
+            engine.watch(loss)
+        self._loss_device = loss.device
+        scaled = loss * self._get_scale_async() if engine.scaled else loss
+        self._leftovers.expect_backward(scaled)
+        return scaled
+
+    @never_compiled
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
-        if not self._enabled:
-            self._clip_unchecked(optimizer)
-            return
-        stepper = self._stepper(optimizer)
-        if stepper.stage is OptState.STEPPED:
+        if self._enabled:
+            self._unscale(optimizer)
+        else:
+            clip_gradients(optimizer, self._settings["max_norm"])
+
+    def _unscale(
+        self, optimizer: torch.optim.Optimizer, must_write: bool = True, **options: Any
+    ) -> TrackedOptimizer:
+        """Checks the gradients ahead of `step`. Unless it `must_write`, nobody may read them."""
+        tracked = self._track(optimizer)
+        stage = self._leftovers.stage(tracked)
+        if stage is Stage.stepped:
             raise RuntimeError("unscale_() is being called after step(); call update() first")
-        if stepper.stage is OptState.UNSCALED:
+        if stage is Stage.checked and not self._engine.checked(tracked.number):
+            if self._leftovers.was_kept_for_later(tracked):
+                return tracked
+            self._leftovers.start_afresh(tracked)
+        elif stage is not Stage.ready:
             raise RuntimeError(
                 "unscale_() has already been called on this optimizer since the last update()"
             )
-        self._check(optimizer, stepper, must_write=True)
+        self._check(optimizer, tracked, must_write, **options)
+        return tracked
 
     def step(self, optimizer: torch.optim.Optimizer, *args: Any, **kwargs: Any) -> Any:
         if "closure" in kwargs and (self._enabled or self._settings["max_norm"] is not None):
             raise RuntimeError("Closure use is not supported while the GradScaler scales or clips")
         if not self._enabled:
-            self._clip_unchecked(optimizer)
+            clip_gradients(optimizer, self._settings["max_norm"])
             return optimizer.step(*args, **kwargs)
-        stepper = self._stepper(optimizer)
-        if stepper.stage is OptState.STEPPED:
-            raise RuntimeError("step() has already been called since the last update()")
-        if stepper.stage is OptState.READY:
-            self._check(optimizer, stepper, must_write=False)
-        result = stepper.step(optimizer, args, kwargs)
-        stepper.stage = OptState.STEPPED
-        return result
+        return self._decide(optimizer).step(optimizer, args, kwargs)
 
+    @never_compiled
+    def _decide(self, optimizer: torch.optim.Optimizer) -> TrackedOptimizer:
+        tracked = self._track(optimizer)
+        stage = self._leftovers.stage(tracked)
+        if stage is Stage.stepped:
+            raise RuntimeError("step() has already been called since the last update()")
+        if stage is Stage.ready and not self._check(optimizer, tracked, must_write=False):
+            raise RuntimeError(
+                "none of this optimizer's parameters has a gradient, so a step would train "
+                "nothing. Was it made for other parameters than the model has now, are they "
+                "frozen, or is backward() missing?"
+            )
+        self._leftovers.steps += 1
+        return tracked
+
+    @never_compiled
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         if not self._enabled:
             return
-        shared = self._shared
-        held = self._held_gradients()
-        before = self._scale.clone() if held else None
-        steppers = self._end_step()
-        if not steppers and new_scale is None and shared.on_host().scaler.state != "failed":
+        if self._engine.in_step:
+            self._move_scale(self._engine.update)
+        elif new_scale is None and self.state != "failed":
             raise RuntimeError("update() was called, but neither step() nor unscale_() was")
-        if steppers and (resident := shared.on_device()) is not None:
-            resident.update()
-        elif steppers:
-            scale = shared.session.scaler.scale
-            shared.session.update()
-            shared.publish_scale()
-            shared.ranks.end_step(scale_changed=shared.session.scaler.scale != scale)
-        if new_scale is not None:
-            shared.set_scale(float(new_scale))
-        if held and ((ratio := self._scale / before).is_cuda or ratio != 1):
-            with torch.no_grad():
-                for gradient in held:
-                    gradient.mul_(ratio.to(gradient.device))
-        if new_scale is None and steppers and steppers[0].gpu is not None:
-            self._move_to_device(steppers[0].gpu, steppers[0].device)
+        self._set_scale(new_scale)
 
-    def _held_gradients(self) -> list[torch.Tensor]:
-        """Those of optimizers that sit this step out. They must follow the scale."""
-        if len(self._steppers) == len(self._in_step):
-            return []
-        taken = {id(p.grad) for each, _ in self._in_step for p in parameters_of(each)}
-        held: dict[int, torch.Tensor] = {}
-        for optimizer, stepper in self._steppers.items():
-            if stepper.stage is OptState.READY:
-                with gradients_lent(optimizer) as parameters:
-                    held |= {id(p.grad): p.grad for p in parameters if p.grad is not None}
-        return [gradient for key, gradient in held.items() if key not in taken]
+    def _set_scale(self, scale: float | torch.Tensor | None) -> None:
+        if scale is not None and self._enabled:
+            self._move_scale(self._engine.set_scale, float(scale))
 
-    def _clip_unchecked(self, optimizer: torch.optim.Optimizer) -> None:
-        if (max_norm := self._settings["max_norm"]) is not None:
-            with gradients_lent(optimizer) as parameters:
-                torch.nn.utils.clip_grad_norm_(parameters, max_norm)
-
-    def _stepper(self, optimizer: torch.optim.Optimizer) -> Stepper:
-        stepper = self._steppers.get(optimizer)
-        if stepper is None:
-            taken = {each.number for each in self._steppers.values()}
-            number = next(n for n in range(len(taken) + 1) if n not in taken)
-            stepper = self._steppers[optimizer] = Stepper(self._shared, number, optimizer)
-        return stepper
-
-    def _check(self, optimizer: torch.optim.Optimizer, stepper: Stepper, must_write: bool) -> None:
-        if capturing():
-            raise RuntimeError(
-                "a CUDA graph can hold scale() and the backward pass, but not step() or unscale_()"
-            )
-        self._shared.ranks.joining = self._join_config.enable
+    def _move_scale(self, call: Callable[..., None], *arguments: Any) -> None:
+        """Makes a call that may move the scale, and brings everything that carries it along."""
+        self._leftovers.hold()
         try:
-            stepper.check(optimizer, must_write)
-        except TrainingFailed:
-            self._in_step.append((optimizer, stepper))
-            self._end_step()
-            raise
-        self._in_step.append((optimizer, stepper))
-        stepper.stage = OptState.UNSCALED
+            self._engine.raising(call, *arguments)
+        finally:
+            self._leftovers.catch_up()
+            self._scales.refresh()
+            self._engine.report()
 
-    def _end_step(self) -> list[Stepper]:
-        ended, self._in_step = self._in_step, []
-        for optimizer, stepper in ended:
-            stepper.stage = OptState.READY
-            if (masters := masters_of(optimizer)) is not None:
-                masters.return_gradients()
-        self._shared.losses.clear()
-        self._shared.before_reduction.clear()
-        return [stepper for _, stepper in ended]
+    def _track(self, optimizer: torch.optim.Optimizer) -> TrackedOptimizer:
+        self._refuse_overrides()
+        if (tracked := self._optimizers.get(optimizer)) is None:
+            if self._optimizers and is_distributed():
+                gc.collect()  # So that a dead optimizer's number is free on every rank or on none.
+            taken = {each.number for each in self._optimizers.values()}
+            number = min(set(range(len(taken) + 1)) - taken)
+            if number == MOST_OPTIMIZERS:
+                raise RuntimeError(
+                    f"a GradScaler serves up to {number} optimizers; use a second one"
+                )
+            self._engine.reopen(number)
+            tracked = self._optimizers[optimizer] = TrackedOptimizer(
+                self._engine, number, optimizer
+            )
+        tracked.follow(optimizer, self._topology.model)
+        self._leftovers.claim(tracked)
+        return tracked
 
-    def _move_to_device(self, gpu: int, device: torch.device) -> None:
-        shared = self._shared
-        if shared.on_device() is not None or shared.session.record is not None:
-            return
-        if all(each.needs_no_host and each.gpu == gpu for each in self._steppers.values()):
-            shared.move_to(gpu, device)
+    def _check(
+        self,
+        optimizer: torch.optim.Optimizer,
+        tracked: TrackedOptimizer,
+        must_write: bool,
+        **options: Any,
+    ) -> bool:
+        if self._engine.checked(tracked.number):  # An exception has kept update() from coming.
+            self._move_scale(self._engine.update)
+        if tracked.masters is not None:
+            tracked.masters.replayed = self._leftovers.captured
+        topology = None if self._joins.under_way else self._topology
+        uncleared = self._leftovers.begin_check(tracked)
+        return tracked.check(
+            optimizer, topology, self._scales, must_write, never_cleared=uncleared, **options
+        )
 
-    # What happened. On a GPU, each of these waits for it.
+    # What happened.
 
-    @property
-    def state(self) -> str:
-        """One of warmup, searching, stable and failed."""
-        return self._shared.on_host().scaler.state
+    def poll(self) -> None:
+        """Call it after each replay of a CUDA graph that holds a whole step. It does not wait.
 
-    @property
-    def last_step(self) -> StepResult:
-        """Of the optimizer that was last stepped or unscaled."""
-        if (resident := self._shared.on_device()) is not None:
-            resident.fetch_last_step()
-        return self._shared.session.last_step
+        It logs the messages of the step four replays ago, and raises its `TrainingFailed`.
+        """
+        self._engine.raising(self._engine.poll)
+        self._engine.report()
 
-    def metrics(self) -> dict[str, float]:
-        """Flat and numeric, for TensorBoard or W&B."""
-        return self._shared.on_host().metrics()
+    def synchronize(self) -> None:
+        """The same for every step so far, which waits for the GPU."""
+        self._engine.raising(self._engine.synchronize)
+        self._engine.report()
+
+    def last_step_of(self, optimizer: torch.optim.Optimizer) -> StepResult:
+        """As `last_step`, for one of several optimizers."""
+        tracked = self._optimizers.get(optimizer)
+        return StepResult() if tracked is None else self._read().result(tracked.number)
+
+    def _read(self) -> Engine:
+        if (edited := self._scales.take_edit()) is not None:
+            self._set_scale(edited)
+        return super()._read()
 
     def get_scale(self) -> float:
-        self._shared.follow_edit()
-        if (resident := self._shared.on_device()) is not None:
-            return resident.scale.item()
-        return self._shared.session.scaler.scale if self._enabled else 1.0
+        return super().get_scale() if self._enabled else 1.0
 
     # Settings and checkpoints.
 
     def reset(self) -> None:
         """As newly constructed. This is the way out of `failed`."""
-        self._end_step()
-        self._shared.on_host().reset()
-        self._shared.publish_scale()
+        self._move_scale(self._engine.reset)
 
     @property
     def patience(self) -> int:
-        return self._shared.session.config.patience
+        return self._engine.config.patience
 
     @property
     def min_scale(self) -> float:
-        return self._shared.session.scaler.bounds[0]
+        return self._engine.bounds[0]
 
     @property
     def max_scale(self) -> float:
-        return self._shared.session.scaler.bounds[1]
-
-    def _get(self, key: str) -> Any:
-        return GROWTH_DEFAULTS[key] if self._settings[key] is None else self._settings[key]
+        return self._engine.bounds[1]
 
     def _set(self, **settings: Any) -> None:
         if self._enabled:
-            session = self._shared.on_host()
-            session.reconfigure(_configured(session.config, settings))
-            self._shared.publish_scale()
+            config = configured(self._engine.config, settings)
+            self._move_scale(self._engine.reconfigure, config)
+            self._engine.config = config
         self._settings |= settings
 
     def get_growth_factor(self) -> float:
-        return float(self._get("growth_factor"))
+        return float(growth_setting(self._settings, "growth_factor"))
 
     def set_growth_factor(self, new_factor: float) -> None:
         self._set(growth_factor=new_factor)
 
     def get_backoff_factor(self) -> float:
-        return float(self._get("backoff_factor"))
+        return float(growth_setting(self._settings, "backoff_factor"))
 
     def set_backoff_factor(self, new_factor: float) -> None:
         self._set(backoff_factor=new_factor)
 
     def get_growth_interval(self) -> int:
-        return int(self._get("growth_interval"))
+        return int(growth_setting(self._settings, "growth_interval"))
 
     def set_growth_interval(self, new_interval: int) -> None:
         self._set(growth_interval=new_interval)
 
-    def _is_classic(self) -> bool:
-        return any(self._settings[key] is not None for key in (*GROWTH_DEFAULTS, "hysteresis"))
-
     def state_dict(self) -> dict[str, Any]:
         """Plain types only. It has PyTorch's keys too, so PyTorch's scaler can load it."""
-        if not self._enabled:
-            return {}
-        return {
-            "scale": self.get_scale(),
-            **{key: self._get(key) for key in GROWTH_DEFAULTS},
-            "_growth_tracker": self._get_growth_tracker(),
-            "classic": self._is_classic(),
-            "scalekeeper": self._shared.on_host().scaler.checkpoint(),
-        }
+        return state_of(self._read(), self._settings) if self._enabled else {}
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes ours or PyTorch's. As with PyTorch, stored growth settings replace this one's."""
-        if not self._enabled:
-            return
-        if missing := {"scale", "_growth_tracker", *GROWTH_DEFAULTS} - state_dict.keys():
-            raise RuntimeError(
-                f"the state dict lacks {', '.join(sorted(missing))}; "
-                "an empty one comes from a GradScaler that was disabled"
-            )
-        growth = {key: state_dict[key] for key in GROWTH_DEFAULTS}
-        classic = state_dict.get("classic", self._is_classic() or growth != GROWTH_DEFAULTS)
-        growth = growth if classic and not self._options["guard"] else {}
-        session = self._shared.on_host()
-        # Tried on a new scaler, so that an error leaves this one as it was.
-        config = _configured(session.config, growth)
-        scaler = _native.Scaler(config)
-        scaler.take_reports()
-        if "scalekeeper" in state_dict:
-            scaler.restore(state_dict["scalekeeper"])
-            # No optimizer is half-way through a step here, so one that was stored open is closed.
-            scaler.close_step()
-        else:
-            scaler.adopt(state_dict["scale"], state_dict["_growth_tracker"])
-        self._end_step()
-        session.config, session.scaler = config, scaler
-        self._shared.publish_scale()
-        session.log()
-        self._settings |= growth
+        if self._enabled:
+            self._move_scale(load_state, self._engine, self._settings, state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        group = False if self._process_group is False else None
-        arguments = {**self._settings, **self._options, "process_group": group}
+        arguments = {**self._settings, **self._options}
         arguments |= {"device": self._device, "enabled": self._enabled}
-        return {"arguments": arguments, "state": self.state_dict()}
+        return {"arguments": arguments, "state": self.state_dict(), "ranks": self._topology.facts()}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         GradScaler.__init__(self, **state["arguments"])
+        if "ranks" in state:
+            self._topology.take_facts(state["ranks"])
         self.load_state_dict(state["state"])
 
     # DDP.
 
-    def watch_reduction(
-        self, hook: Callable[[Any, GradBucket], torch.futures.Future[torch.Tensor]]
-    ) -> Callable[[Any, GradBucket], torch.futures.Future[torch.Tensor]]:
+    def watch_reduction(self, hook: CommHook) -> CommHook:
         """Wraps a DDP communication hook, so that an overflow in it is reported as such."""
 
         def watched(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
             if self._enabled:
-                self._shared.before_reduction.extend(torch.aminmax(bucket.buffer()))
+                largest = torch.linalg.vector_norm(bucket.buffer(), torch.inf)
+                self._engine.watch(largest, Watched.before_reduction)
             return hook(state, bucket)
 
         return watched
 
     def join_hook(self, **kwargs: Any) -> JoinHook:
-        return CatchUp(self)
+        return CatchUp(self, self, JoinHook())
 
     @property
     def join_device(self) -> torch.device:
-        return torch.device(self._device)
+        return device_for(self.join_process_group, self._loss_device)
 
     @property
     def join_process_group(self) -> Any:
-        return self._process_group or dist.group.WORLD
+        return next(iter(self._topology.groups_of_copies()), dist.group.WORLD)

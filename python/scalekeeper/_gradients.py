@@ -1,139 +1,140 @@
-"""Hands tensors of any kind to the kernels, which take dense ones of three types."""
+"""Hands tensors of any kind to the engine, whose kernels take dense ones of three types."""
 
-import contextlib
-from collections.abc import Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from . import _native
-from ._native import Evidence, Pass
-from ._shards import Shards, mesh_of, sum_of_parts
+from ._devices import has_kernels
+from ._native import Census, Pass
+from ._torch_census import Other, census_of_others
 
-CPU = -1
 # By the id of a master weight: the fp16 values that its gradient is to be made from.
 Sources = dict[int, torch.Tensor]
-# For each gradient its extremes, or nothing if it is missing or all zero.
-Fingerprints = list[list[float]]
+# Whether this rank adds a DTensor's local part to the norm.
+Counts = Callable[[Any], bool]
 
 
-@contextlib.contextmanager
-def stream_of(device: int) -> Iterator[int]:
-    """Makes the GPU current, and gives the address of its current stream."""
-    with torch.cuda.device(device):
-        yield torch.cuda.current_stream().cuda_stream
+def mesh_of(tensor: torch.Tensor) -> Any:
+    """A DTensor's device mesh, or None."""
+    return getattr(tensor, "device_mesh", None)
+
+
+def _multiply(tensors: list[torch.Tensor], multiplier: float) -> None:
+    for tensor in tensors:
+        tensor.mul_(multiplier)
 
 
 class Gradients:
-    """One optimizer's gradients, from `collect()` until `release()`."""
+    """A list of gradients, from `collect()` until `release()`."""
 
     def __init__(self) -> None:
         self.native = _native.Gradients()
-        self.regular = True  # Every gradient went to the kernels as it was.
-        # Tensors that PyTorch multiplies, as the kernels saw a copy or another rank counts them.
-        self._others: list[torch.Tensor] = []
+        self.first_fp16: int | None = None  # Among those that the kernels do not take.
+        # What PyTorch's operations measure and multiply, in place of the kernels.
+        self._measured: list[Other] = []
+        self._written: dict[int, torch.Tensor] = {}
 
     def collect(
-        self, groups: list[dict[str, Any]], shards: Shards | None, sources: Sources
+        self,
+        parameters: list[torch.Tensor],
+        sources: Sources,
+        counted: bytes = b"",
+        counts: Counts | None = None,
     ) -> None:
-        counts_plain = shards is None or shards.counts_plain
-        self._others = []
-        if counts_plain:
-            rest = self.native.collect(groups, sources)
+        """`counted` has a byte for each plain parameter's gradient, or none if all count."""
+        self._forget_others()
+        rest: Sequence[int]
+        if parameters and has_kernels(parameters[0].device):
+            rest = self.native.collect(parameters, sources, counted)
         else:
-            everyone = [parameter for group in groups for parameter in group["params"]]
-            self.native.clear(len(everyone))
-            rest = [(n, each) for n, each in enumerate(everyone) if each.grad is not None]
-        self.regular = not rest
-        for position, parameter in rest:
-            gradient: Any = parameter.grad
-            if id(parameter) in sources:
-                gradient.copy_(sources[id(parameter)])
-            if mesh_of(gradient) is not None:
-                if (summed := sum_of_parts(gradient)) is not None:
-                    self._others.append(gradient._local_tensor.detach())
-                    gradient = summed
-                self._add(
-                    position, gradient._local_tensor, shards is None or shards.counts(gradient)
-                )
-                continue
-            if gradient.layout is torch.strided and 0 in gradient.stride():
-                gradient.data = gradient.contiguous()  # It cannot be written as it is.
-            self._add(position, gradient, counts_plain)
+            self.native.start(len(parameters))
+            rest = [n for n, parameter in enumerate(parameters) if parameter.grad is not None]
+        for position in rest:
+            gradient: Any = parameters[position].grad
+            if (source := sources.get(id(parameters[position]))) is not None:
+                gradient.copy_(source)
+            if mesh_of(gradient) is None:
+                self._add(position, gradient, not counted or counted[position] != 0)
+            else:
+                self._add_dtensor(position, gradient, counts)
+        self._hand_over_others()
 
-    def collect_tensors(self, tensors: Sequence[torch.Tensor | None]) -> None:
-        self._others = []
-        self.native.clear(len(tensors))
-        for position, tensor in enumerate(tensors):
-            if tensor is not None:
-                self._add(position, tensor, counted=True)
+    def collect_tensors(self, tensors: list[torch.Tensor | None]) -> None:
+        self._forget_others()
+        for position in self.native.collect_tensors(tensors, []):
+            tensor: Any = tensors[position]
+            self._add(position, getattr(tensor, "_local_tensor", tensor), counted=True)
+        self._hand_over_others()
 
-    def _add(self, position: int, tensor: torch.Tensor, counted: bool) -> None:
-        tensor = tensor.detach()
+    def _add_dtensor(self, position: int, gradient: Any, counts: Counts | None) -> None:
+        if not any(way.is_partial() for way in gradient.placements):
+            self._add(position, gradient._local_tensor, counts is None or counts(gradient))
+            return
+        from torch.distributed.tensor import Replicate  # Slow to import.
+
+        # Each rank holds a term of a sum, and only the sum says whether the gradient is finite.
+        ways = [Replicate() if way.is_partial() else way for way in gradient.placements]
+        summed = gradient.detach().redistribute(placements=ways)
+        local = gradient._local_tensor.detach()
+        self._written[id(gradient)] = local
+        self._add_other(position, summed._local_tensor, counts is None or counts(summed))
+
+    def _add(self, position: int, gradient: torch.Tensor, counted: bool) -> None:
+        tensor = gradient
+        if type(tensor) is not torch.Tensor and not _wraps_others(tensor):
+            tensor = tensor.as_subclass(torch.Tensor)
+        if has_kernels(tensor.device) and self.native.add(position, tensor, counted):
+            return
+        if tensor.layout is torch.strided and 0 in tensor.stride() and tensor.numel() > 0:
+            gradient.data = gradient.contiguous()  # Values that share a place cannot be written.
+            if 0 not in gradient.stride():
+                self._add(position, gradient, counted)
+                return
+        if id(gradient) in self._written:
+            return
+        written = measured = tensor.detach()
         if tensor.is_sparse:
             # Entries with the same index overflow only in their sum.
-            written, measured = tensor._values(), tensor.coalesce()._values().clone()
-        else:
-            written = measured = tensor if tensor.layout is torch.strided else tensor.values()
-            if counted and self.native.put(position, written):
-                return
-        self._others.append(written)
-        if not counted:
-            return
+            written, measured = written._values(), written.coalesce()._values()
+        elif tensor.layout is not torch.strided:
+            written = measured = written.values()
+        self._written[id(gradient)] = written
+        self._add_other(position, measured, counted)
+
+    def _add_other(self, position: int, measured: torch.Tensor, counted: bool) -> None:
         if measured.is_complex():
             measured = torch.view_as_real(measured.resolve_conj())
-        copy = measured.as_subclass(torch.Tensor).to(
-            measured.dtype if measured.element_size() == 2 else torch.float32,
-            memory_format=torch.contiguous_format,
-            copy=True,
-        )
-        if not self.native.put(position, copy):
-            served = "CUDA devices and the CPU" if hasattr(_native, "Resident") else "only the CPU"
-            raise ValueError(
-                f"a gradient is on the device {tensor.device}, but this build of scalekeeper "
-                f"serves {served}. It is built with CUDA where pip finds nvcc."
-            )
+        if measured.dtype is torch.float16 and self.first_fp16 is None:
+            self.first_fp16 = position
+        self._measured.append(Other(position, measured, counted))
 
-    def run(self, kind: Pass, multiplier: float) -> Evidence:
-        evidence = Evidence()
-        for device in self.native.devices:
-            if device == CPU:
-                self.native.run(evidence, device, kind, multiplier, 0)
-                continue
-            with stream_of(device) as stream:
-                self.native.run(evidence, device, kind, multiplier, stream)
-        if self._others and kind is not Pass.census:
-            for tensor in self._others:
-                tensor.mul_(multiplier)
-        return evidence
+    def _hand_over_others(self) -> None:
+        if self._measured:
+            self.native.put_others(
+                functools.partial(census_of_others, self._measured),
+                functools.partial(_multiply, list(self._written.values())),
+            )
 
     def release(self) -> None:
         """Lets go of the tensors, so that `zero_grad()` can free them."""
-        self.native.clear(0)
-        self._others = []
+        self.native.start(0)
+        self._forget_others()
+
+    def _forget_others(self) -> None:
+        self.first_fp16, self._measured, self._written = None, [], {}
+
+    def census_of(self, tensors: list[torch.Tensor | None]) -> Census:
+        """Of tensors of any type and layout, on any device. It waits for them."""
+        try:
+            self.collect_tensors(tensors)
+            return self.native.run(Pass.census, 1)
+        finally:
+            self.release()
 
 
-def name_parameter(groups: list[dict[str, Any]], position: int, known: Mapping[int, str]) -> str:
-    """From `known`, by id, or else from the optimizer, or else by place and shape."""
-    g, n = 0, position
-    while n >= len(groups[g]["params"]):
-        g, n = g + 1, n - len(groups[g]["params"])
-    parameter = groups[g]["params"][n]
-    return (
-        known.get(id(parameter))
-        or (groups[g]["param_names"][n] if "param_names" in groups[g] else None)
-        or f"parameter {n} of group {g}, of shape {tuple(parameter.shape)}"
-    )
-
-
-def fingerprints(parameters: list[torch.Tensor], sources: Sources) -> Fingerprints:
-    def of(gradient: Any) -> list[float]:
-        gradient = getattr(gradient, "_local_tensor", gradient)
-        if gradient is not None and gradient.layout is not torch.strided:
-            gradient = (gradient.coalesce() if gradient.is_sparse else gradient).values()
-        if gradient is None or gradient.numel() == 0:
-            return []
-        extremes: list[float] = torch.stack(gradient.detach().real.aminmax()).tolist()
-        return extremes if any(extremes) else []
-
-    return [of(sources.get(id(parameter), parameter.grad)) for parameter in parameters]
+def _wraps_others(tensor: torch.Tensor) -> bool:
+    """Whether a subclass keeps its values somewhere other than in its own memory."""
+    return type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__

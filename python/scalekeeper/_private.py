@@ -1,56 +1,91 @@
 """The private names of PyTorch's scaler that trainers and wrappers are known to use."""
 
+from collections import defaultdict
 from collections.abc import MutableMapping
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
+from torch.amp.grad_scaler import OptState
 
-from ._shared import Shared
-from ._stepper import Stepper
+from ._engine import Engine
+from ._gradients import Gradients
+from ._native import Stage
+from ._optimizer import TrackedOptimizer
+from ._scale import ScaleTensors
+from .masters import leaves_of
 
 FoundInf = dict[Any, torch.Tensor]  # By device.
+# PyTorch's scaler calls these, and we never do.
+UNUSED = ("_unscale_grads_", "_maybe_opt_step")
+
+
+def _refuse(name: str) -> NoReturn:
+    raise RuntimeError(
+        f"scalekeeper's GradScaler has no use for {name}, so it cannot be called or overridden. "
+        "For fp16 gradients, call scalekeeper.use_master_weights(optimizer, model) instead."
+    )
 
 
 class PrivateNames(torch.amp.GradScaler):
-    _shared: Shared
-    _steppers: MutableMapping[torch.optim.Optimizer, Stepper]
+    _engine: Engine
+    _scales: ScaleTensors
+    _optimizers: MutableMapping[torch.optim.Optimizer, TrackedOptimizer]
+    _loss_device: torch.device
 
-    def _stepper(self, optimizer: torch.optim.Optimizer) -> Stepper:
+    def _set_scale(self, scale: float | torch.Tensor | None) -> None:
         raise NotImplementedError
 
     def _get_scale_async(self) -> torch.Tensor:
-        return self._shared.scale_on(self._shared.home)
+        if (edited := self._scales.take_edit()) is not None:
+            self._set_scale(edited)
+        return self._scales.on(self._loss_device)
 
-    def _set_scale(self, scale: float | torch.Tensor | None) -> None:
-        if scale is not None and self._enabled:
-            self._shared.set_scale(float(scale))
-
-    _scale = property(_get_scale_async, _set_scale)
+    _scale = property(_get_scale_async, lambda self, scale: self._set_scale(scale))
 
     def _lazy_init_scale_growth_tracker(self, dev: torch.device) -> None:
         pass
 
     def _get_growth_tracker(self) -> int:
-        return self._shared.on_host().scaler.clean_steps
+        return self._engine.clean_steps
 
     @property
     def _growth_tracker(self) -> torch.Tensor:  # type: ignore[override]
-        return torch.tensor(self._get_growth_tracker(), dtype=torch.int32, device=self._shared.home)
+        return torch.tensor(self._engine.clean_steps, dtype=torch.int32, device=self._loss_device)
 
     def _found_inf_per_device(self, optimizer: torch.optim.Optimizer) -> FoundInf:
-        return self._stepper(optimizer).found_inf(optimizer)
+        found: FoundInf = self._per_optimizer_states[id(optimizer)]["found_inf_per_device"]
+        return found
 
     def _check_inf_per_device(self, optimizer: torch.optim.Optimizer) -> FoundInf:
-        return self._stepper(optimizer).probe(optimizer)
+        """Whether this rank's gradients are finite now. It decides nothing."""
+        leaves = leaves_of(optimizer)
+        found = Gradients().census_of([leaf.grad for leaf in leaves]).offenders > 0
+        return {leaves[0].device: torch.tensor(float(found), device=leaves[0].device)}
 
     @property
     def _per_optimizer_states(self) -> dict[int, dict[str, Any]]:  # type: ignore[override]
-        return _States(
-            (id(key), {"stage": each.stage, "found_inf_per_device": each.found_inf(key)})
-            for key, each in self._steppers.items()
-        )
+        states: dict[int, dict[str, Any]]
+        states = defaultdict(lambda: {"stage": OptState.READY, "found_inf_per_device": {}})
+        for optimizer, tracked in self._optimizers.items():
+            if self._engine.checked(tracked.number):
+                stepped = self._engine.stage(tracked.number) is Stage.stepped
+                found = tracked.found_inf()
+                states[id(optimizer)] = {
+                    "stage": OptState.STEPPED if stepped else OptState.UNSCALED,
+                    "found_inf_per_device": {found.device: found},
+                }
+        return states
+
+    def _unscale_grads_(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse("_unscale_grads_")
+
+    def _maybe_opt_step(self, *args: Any, **kwargs: Any) -> NoReturn:
+        _refuse("_maybe_opt_step")
+
+    def _refuse_overrides(self) -> None:
+        for name in UNUSED:
+            if getattr(getattr(self, name), "__func__", None) is not _OURS[name]:
+                _refuse(name)
 
 
-class _States(dict[int, dict[str, Any]]):
-    def __missing__(self, key: int) -> dict[str, Any]:
-        return {"stage": torch.amp.grad_scaler.OptState.READY, "found_inf_per_device": {}}
+_OURS = {name: getattr(PrivateNames, name) for name in UNUSED}

@@ -12,10 +12,11 @@ import torch.distributed as dist
 
 from . import _native
 from ._deepspeed_optimizers import WRAPPERS, Wrapper
+from ._engine import Engine, Readings
+from ._exchange import Exchange
 from ._gradients import Gradients
-from ._losses import Losses
-from ._ranks import gather, is_distributed
-from ._session import Session, StepResult, TrainingFailed, logger
+from ._reporting import TrainingFailed, logger
+from ._topology import ALONE, Sharing
 
 __all__ = ["Plugin", "attach"]
 
@@ -26,7 +27,7 @@ LARGEST_NORM = math.sqrt(torch.finfo(torch.float32).max)
 
 
 def attach(
-    engine: Any, *, patience: int = 8, record: str | os.PathLike[str] | None = None
+    engine: Any, *, patience: int | None = None, record: str | os.PathLike[str] | None = None
 ) -> "Plugin":
     """Call it on every rank, right after `deepspeed.initialize`. Settings come from its config."""
     if not isinstance(getattr(engine, "_scalekeeper", None), Plugin):
@@ -54,22 +55,32 @@ def _recognise(engine: Any) -> Wrapper:
     raise RuntimeError(f"scalekeeper cannot attach to DeepSpeed {deepspeed.__version__}: {problem}")
 
 
-class Plugin:
+class Plugin(Readings):
     """What `attach` returns. `engine.step()` raises `TrainingFailed` when no scale can help."""
 
     def __init__(
-        self, engine: Any, wrapper: Wrapper, patience: int, record: str | os.PathLike[str] | None
+        self,
+        engine: Any,
+        wrapper: Wrapper,
+        patience: int | None,
+        record: str | os.PathLike[str] | None,
     ) -> None:
         text = json.dumps(engine._config._param_dict, default=str)
         config, notices = _native.read_deepspeed_config(text)
-        config.patience = patience
-        self._session = Session(config, record)
-        for notice in notices if self._session.speaks else []:
+        config.patience = config.patience if patience is None else patience
+        self._engine = Engine(config, record)
+        for notice in notices if self._engine.reporter.is_logging_rank else []:
             logger.warning("%s", notice)
-        self._engine = engine
+        self._deepspeed = engine
         self._wrapper = wrapper
         self._gradients = Gradients()
-        self._losses = Losses()
+        self._gradients.native.set_names(
+            [engine.param_names.get(p, "") for p in wrapper.parameters()]
+        )
+        self._sharing = ALONE
+        if dist.get_world_size() > 1:
+            exchange = Exchange([dist.group.WORLD], wrapper.shards, torch.device(engine.device))
+            self._sharing = Sharing(exchange, is_logging_rank=dist.get_rank() == 0)
         self._scaling_verified = False
         self._failure: TrainingFailed | None = None
         if engine.global_steps > 0:
@@ -89,23 +100,9 @@ class Plugin:
             self._around(engine, "scale", lambda stock, loss: stock(self._scaled(loss)))
         self._publish_scale()
 
-    @property
-    def state(self) -> str:
-        return self._session.scaler.state
-
-    @property
-    def last_step(self) -> StepResult:
-        return self._session.last_step
-
-    def get_scale(self) -> float:
-        return self._session.scaler.scale
-
-    def metrics(self) -> dict[str, float]:
-        return self._session.metrics()
-
     def reset(self) -> None:
         """As newly attached. This is the way out of `failed`."""
-        self._session.reset()
+        self._engine.reset()
         self._publish_scale()
 
     @staticmethod
@@ -116,18 +113,20 @@ class Plugin:
     def _publish_scale(self) -> None:
         if (holder := self._wrapper.scale_holder()) is not None:
             holder.cur_scale = self.get_scale()
+        self._engine.report()
 
     def _adopt_stock_scale(self) -> None:
-        self._session.scaler.adopt(getattr(self._wrapper.scale_holder(), "cur_scale", 1), 0)
+        scale = getattr(self._wrapper.scale_holder(), "cur_scale", 1)
+        self._engine.load(self._engine.config, False, None, scale, 0)
 
     def _watch(self, stock: Any, value: Any) -> Any:
-        if isinstance(value, torch.Tensor):
-            self._losses.watch(value)
+        if isinstance(value, torch.Tensor) and value.numel() == 1:
+            self._engine.watch(value)
         return stock(value)
 
     def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
-        self._losses.watch(loss)
-        return loss if self._session.unscaled else loss.float() * self.get_scale()
+        self._engine.watch(loss)
+        return loss if not self._engine.scaled else loss.float() * self.get_scale()
 
     def _backward(self, stock: Any, loss: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         """Without ZeRO, the engine divides by the scale but never multiplies the loss by it."""
@@ -138,7 +137,7 @@ class Plugin:
 
     def _verify_not_scaled_again(self, gradient: torch.Tensor) -> None:
         self._scaling_verified = self.get_scale() != 1
-        shares = (1, 1 / self._engine.gradient_accumulation_steps())
+        shares = (1, 1 / self._deepspeed.gradient_accumulation_steps())
         if not any(math.isclose(gradient.item(), share, rel_tol=1e-3) for share in shares):
             raise RuntimeError(
                 f"scalekeeper does not recognise how DeepSpeed {deepspeed.__version__} scales the "
@@ -146,43 +145,36 @@ class Plugin:
             )
 
     def _decide(self) -> bool:
-        wrapper = self._wrapper
-        self._gradients.collect_tensors(wrapper.gradients())
-        # DeepSpeed unscales in fp32, which the scaler checks by itself.
-        evidence = self._gradients.run(_native.Pass.census, 1)
-        self._gradients.release()
-        self._losses.add_to(evidence)
-        self._losses.clear()
-        evidence.flagged = wrapper.flagged()
-        if (position := evidence.first_tensor) is not None and wrapper.parameters():
-            offender = wrapper.parameters()[position]
-            evidence.set_offender(self._engine.param_names.get(offender, ""))
-        if is_distributed():
-            evidence.set_rank(dist.get_rank())
-            everyone = gather(evidence, None, self._engine.device)
-            evidence = _native.Evidence.merge(everyone, wrapper.shards)
-        evidence.flagged = evidence.flagged or evidence.norm > LARGEST_NORM
+        engine, flagged = self._engine, self._wrapper.flagged()
         try:
-            return not self._session.check(0, evidence).apply
+            self._gradients.collect_tensors(self._wrapper.gradients())
+            # DeepSpeed unscales and clips, in fp32.
+            limits: dict[str, Any] = {"flagged": flagged, "largest_norm": LARGEST_NORM}
+            engine.check(0, self._gradients, _native.Writer.nobody, self._sharing, **limits)
+            return not engine.verdict(0).apply
         except TrainingFailed as failure:
             # DeepSpeed first skips the step, which clears its gradients.
             self._failure = failure
             return True
+        finally:
+            self._gradients.release()
 
     def _step(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
-        result = stock(*args, **kwargs)
+        try:
+            result = stock(*args, **kwargs)
+        finally:  # Also after an exception, so that the next batch starts a step of its own.
+            self._engine.update()
+            self._publish_scale()
         if (failure := self._failure) is not None:
             self._failure = None
             self._wrapper.optimizer.zero_grad()
             raise failure
-        self._session.update()
-        self._publish_scale()
         return result
 
     def _save(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(stock).bind(*args, **kwargs)
         client_state = call.arguments.get("client_state") or {}
-        call.arguments["client_state"] = {**client_state, KEY: self._session.scaler.checkpoint()}
+        call.arguments["client_state"] = {**client_state, KEY: self._engine.checkpoint()}
         return stock(*call.args, **call.kwargs)
 
     def _load(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -195,7 +187,6 @@ class Plugin:
             if ours is None:
                 self._adopt_stock_scale()
             else:
-                self._session.scaler.restore(ours)
-            self._session.log()
+                self._engine.load(self._engine.config, False, ours, None, 0)
         self._publish_scale()
         return path, client_state

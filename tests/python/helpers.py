@@ -1,3 +1,5 @@
+import contextlib
+import logging
 import math
 import multiprocessing
 import os
@@ -7,11 +9,41 @@ import traceback
 from datetime import timedelta
 from pathlib import Path
 
+import pytest
 import torch
 import torch.distributed as dist
+from scalekeeper import _native
 
 ROOT = Path(__file__).parents[2]
 NAN, INF = math.nan, math.inf
+# Tests marked `gpu` run on this device: a GPU, or the CPU while the emulator stands in for one.
+EMULATED = _native.EMULATED
+DEVICE = "cpu" if EMULATED else "cuda"
+needs_device = pytest.mark.skipif(not EMULATED and not torch.cuda.is_available(), reason="no GPU")
+
+
+@contextlib.contextmanager
+def no_waiting():
+    """Neither our code nor PyTorch's may wait for the device."""
+    before = _native.host_waits()
+    with contextlib.ExitStack() as stack:
+        if not EMULATED:
+            torch.cuda.set_sync_debug_mode("error")
+            stack.callback(torch.cuda.set_sync_debug_mode, "default")
+        yield
+    assert _native.host_waits() == before
+
+
+@contextlib.contextmanager
+def warnings_logged():
+    """What a user sees with Python's default logging."""
+    said, handler, logger = [], logging.Handler(logging.WARNING), logging.getLogger("scalekeeper")
+    handler.emit = lambda record: said.append(record.getMessage())
+    logger.addHandler(handler)
+    try:
+        yield said
+    finally:
+        logger.removeHandler(handler)
 
 
 def mlp(seed=0, device="cpu"):
@@ -72,7 +104,8 @@ def _as_rank(job, rank, size, folder, arguments):
         )
         result = job(rank, *arguments)
         torch.save(("ok", result), f"{folder}/{rank}")
-        dist.barrier()
+        with contextlib.suppress(RuntimeError):  # A rank may leave before another has heard.
+            dist.barrier()
     except BaseException:
         torch.save(("error", traceback.format_exc()), f"{folder}/{rank}")
     os._exit(0)

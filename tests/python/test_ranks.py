@@ -1,18 +1,23 @@
 """Real processes, on gloo over loopback."""
 
+import contextlib
+import copy
 import logging
 import logging.handlers
-from datetime import timedelta
+import pickle
 from unittest import mock
 
 import pytest
 import torch
 import torch.distributed as dist
 from helpers import INF, NAN, loss_of, mlp, on_ranks, snippet, step_on, train, weights
-from scalekeeper import GradScaler, TrainingFailed, _meeting
-from torch.distributed.algorithms import Join
+from scalekeeper import GradScaler, TrainingFailed
+from torch.distributed.algorithms import JoinHook
 from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
+
+
+GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
 
 
 def messages():
@@ -31,26 +36,28 @@ def nan_loss_on_one_rank(rank, wrap):
     said = messages()
     model = wrap(mlp())
     optimizer = torch.optim.Adam(model.parameters(), 0.01)
-    scaler = GradScaler("cpu", model=model)
-    with mock.patch.object(dist, "all_gather", wraps=dist.all_gather) as collective:
+    scaler = GradScaler("cpu", model=model, patience=8)
+    with mock.patch.object(dist, GATHER, wraps=getattr(dist, GATHER)) as collective:
         train(scaler, model, optimizer, range(rank, 90, 3))
     scale = scaler.get_scale()
     with pytest.raises(TrainingFailed) as raised:
         for step in range(100):
             step_on(scaler, optimizer, loss_of(model, step) * (NAN if rank == 1 else 1))
     assert scaler.get_scale() == scale
-    ours = sum(call.args[1].dtype is torch.uint8 for call in collective.call_args_list)
+    ours = sum(
+        bool(call.args) and call.args[1].dtype is torch.uint8 for call in collective.call_args_list
+    )
     return str(raised.value), scale, ours, len(said())
 
 
-@pytest.mark.parametrize(("wrap", "collectives"), [(DistributedDataParallel, 0), (sharded, 30)])
-def test_a_nan_loss_on_one_rank_stops_all_on_the_same_step(wrap, collectives):
+@pytest.mark.parametrize("wrap", [DistributedDataParallel, sharded])
+def test_a_nan_loss_on_one_rank_stops_all_on_the_same_step(wrap):
     results = on_ranks(3, nan_loss_on_one_rank, wrap)
     assert len({result[:3] for result in results}) == 1
     assert "step 38: training failed (nonfinite_loss)" in results[0][0]
     assert "the loss is NaN on rank 1" in results[0][0]
-    assert results[0][2] == collectives
-    assert [result[3] for result in results] == [8, 0, 0]  # Once for the job.
+    assert results[0][2] == 30  # One for each step.
+    assert [result[3] > 0 for result in results] == [True, False, False]  # Once for the job.
 
 
 def inf_in_one_shard(rank, fused):
@@ -100,83 +107,184 @@ def test_replicas_of_a_shard_count_once():
     assert on_ranks(4, hybrid) == pytest.approx([1] * 4)
 
 
-def bad_loss_that_one_rank_excuses(rank):
+def losses_that_differ(rank, declared):
+    """One rank has a harmless Inf for a while, and later a NaN batch."""
     model = DistributedDataParallel(mlp())
-    optimizer, scaler = torch.optim.SGD(model.parameters(), 1e-4), GradScaler("cpu")
-    for step in range(40):
-        loss = loss_of(model, step) * (1 if step < 20 else 1000)
-        step_on(scaler, optimizer, loss + (INF if rank == 1 else 0))
-    return scaler.get_scale(), scaler.last_step.skipped, weights(model).tolist()
+    optimizer = torch.optim.SGD(model.parameters(), 1e-4)
+    said, scaler = messages(), GradScaler("cpu", model=model if declared else None)
+    with mock.patch.object(dist, GATHER, wraps=getattr(dist, GATHER)) as collective:
+        for step in range(160):
+            factor = NAN if (rank, step) == (1, 150) else 1 if step < 20 else 1000
+            loss = loss_of(model, 2 * step + rank) * factor
+            step_on(scaler, optimizer, loss + (INF if rank == 1 and step < 30 else 0))
+    assert collective.call_count == (160 if declared else 0)
+    return (
+        scaler.get_scale(),
+        scaler.metrics()["scalekeeper/skips"],
+        weights(model).tolist(),
+    ), said()
 
 
-def test_ddp_ranks_agree_when_only_one_has_a_harmless_infinite_loss():
-    first, second = on_ranks(2, bad_loss_that_one_rank_excuses)
+@pytest.mark.parametrize("declared", [False, True])
+def test_replicas_stay_equal_whatever_their_losses_and_no_warning_is_lost(declared):
+    (first, said_by_0), (second, said_by_1) = on_ranks(2, losses_that_differ, declared)
     assert first == second
-    assert not first[1]
+    assert sum("loss_not_finite:" in line for line in said_by_0 + said_by_1) == 1
+    assert sum("model=" in line and "process_group" in line for line in said_by_0) == (not declared)
 
 
-def separate_models(rank, group):
-    said, model, scaler = messages(), mlp(rank), GradScaler("cpu", 2.0**24, process_group=group)
+def separate_models(rank, group, folder):
+    model, record = mlp(rank), folder / (f"{rank}.jsonl" if group is False else "run.jsonl")
+    said, scaler = messages(), GradScaler("cpu", 16, max_norm=5, process_group=group, record=record)
+    # The last bias has the same gradient on every rank.
+    loss = -model(torch.randn(16, 8) * 100**rank).mean()
+    true = torch.autograd.grad(loss, model.parameters(), retain_graph=True)
+    step_on(scaler, torch.optim.SGD(model.parameters(), 0), loss)
+    norm = torch.cat([each.flatten() for each in true]).norm().item()
+    assert scaler.last_step.grad_norm == pytest.approx(norm, rel=1e-4)
     train(scaler, model, torch.optim.Adam(model.parameters(), 0.01), range(40 + 20 * rank))
     assert loss_of(model, 0) < loss_of(mlp(rank), 0) / 2
-    return said()
+    return len(said())
 
 
-def test_ranks_that_train_separate_models_train():
-    assert on_ranks(2, separate_models, False) == [[], []]
-    first, second = on_ranks(2, separate_models, None)
-    assert (len(first), second) == (1, [])
-    assert "process_group=False" in first[0]
+@pytest.mark.parametrize(
+    ("group", "warnings", "files"),
+    [(False, 0, ["0.jsonl", "1.jsonl"]), (None, 1, ["run.jsonl", "run.rank1.jsonl"])],
+)
+def test_separate_models_stay_apart(group, warnings, files, tmp_path):
+    assert on_ranks(2, separate_models, group, tmp_path) == [warnings] * 2
+    assert [len((tmp_path / name).read_text().splitlines()) for name in files] == [41, 61]
 
 
-def only_the_first_rank(rank):
-    _meeting.TIMEOUT = timedelta(seconds=1)
-    return separate_models(rank, None) if rank == 0 else []
-
-
-def test_a_rank_that_trains_alone_trains():
-    assert "process_group" in on_ranks(2, only_the_first_rank)[0][0]
-
-
-def uneven_inputs(rank):
-    model, scaler = DistributedDataParallel(mlp()), GradScaler("cpu", 16)
+def uneven_inputs(rank, way):
+    model = DistributedDataParallel(mlp())
+    scaler = GradScaler("cpu", 16, model=None if way == "scaler" else model)
     optimizer = torch.optim.SGD(model.parameters(), 0.01)
     scope = {"model": model, "scaler": scaler, "batches": range(3 + 20 * rank)}
     scope["train_step"] = lambda batch: step_on(scaler, optimizer, loss_of(model, batch))
+    code = snippet("docs/ranks.md", "join")
     for _ in range(2):
-        exec(snippet("docs/python.md", "join"), scope)
+        exec(code if way == "model" else code.replace("[model]", "[model, scaler]"), scope)
     train(scaler, model, optimizer, range(rank, 20, 2))
-    return scaler.get_scale(), weights(model).tolist()
+    scale = scaler.get_scale()
+    step_on(scaler, optimizer, loss_of(model, 0) * (NAN if rank == 1 else 1))
+    assert (scaler.get_scale() == scale) == (way != "scaler")  # The group is in use again.
+    assert isinstance(copy.deepcopy(model).join_hook(), JoinHook)
+    return scale, weights(model).tolist()
 
 
-def test_uneven_inputs_train_when_the_scaler_joins_too():
-    first, second = on_ranks(2, uneven_inputs)
+@pytest.mark.parametrize("way", ["model", "scaler", "both"])
+def test_uneven_inputs(way):
+    first, second = on_ranks(2, uneven_inputs, way)
     assert first == second
     assert first[0] > 1000
 
 
-def uneven_inputs_without_the_scaler(rank):
-    _meeting.TIMEOUT = timedelta(seconds=1)
-    model, scaler = DistributedDataParallel(mlp()), GradScaler("cpu", 16)
-    with Join([model]):
-        try:
-            train(scaler, model, torch.optim.SGD(model.parameters(), 0.01), range(3 + 20 * rank))
-        except RuntimeError as error:
-            return str(error)
+def in_pairs(rank, route):
+    group = [dist.new_group(pair) for pair in ([0, 1], [2, 3])][rank // 2]
+    model = DistributedDataParallel(mlp(), process_group=group)
+    scaler = GradScaler(
+        "cpu", 16, **({"model": model} if route == "model" else {"process_group": group})
+    )
+    scaler = copy.deepcopy(scaler) if route == "model" else pickle.loads(pickle.dumps(scaler))
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    train(scaler, model, optimizer, range(3))
+    scale = scaler.get_scale()
+    step_on(scaler, optimizer, loss_of(model, 0) * (NAN if rank == 3 else 1))
+    return scaler.last_step.reason, scaler.get_scale() >= scale
 
 
-def test_uneven_inputs_otherwise_raise_before_the_scales_can_differ():
-    first, second = on_ranks(2, uneven_inputs_without_the_scaler)
-    assert first is None
-    assert "within 1 seconds" in second
-    assert "process_group" in second
+@pytest.mark.parametrize("route", ["model", "group"])
+def test_a_copied_scaler_keeps_its_subgroup(route):
+    assert on_ranks(4, in_pairs, route) == [(None, True)] * 2 + [("nonfinite_loss", True)] * 2
+
+
+def under_fsdp(rank):
+    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
+
+    grid = [
+        [dist.new_group(ranks) for ranks in way] for way in ([[0, 1], [2, 3]], [[0, 2], [1, 3]])
+    ]
+    whole, ratios = mlp(), {}
+    (loss_of(whole, 0) * 16).backward()
+    true = torch.nn.utils.clip_grad_norm_(whole.parameters(), INF).item() / 16
+    for name in ("FULL_SHARD", "NO_SHARD", "HYBRID_SHARD"):
+        for original in (False, True):
+            model = FullyShardedDataParallel(
+                mlp(),
+                (grid[0][rank // 2], grid[1][rank % 2]) if name == "HYBRID_SHARD" else None,
+                ShardingStrategy[name],
+                device_id=torch.device("cpu"),
+                use_orig_params=original,
+            )
+            optimizer, scaler = (
+                torch.optim.SGD(model.parameters(), 0),
+                GradScaler("cpu", 16, model=model),
+            )
+            train(scaler, model, optimizer, [0])
+            ratios[name, original] = scaler.last_step.grad_norm / true
+            with pytest.raises(ValueError, match="model="):
+                train(GradScaler("cpu"), model, optimizer, [0])
+    return ratios
+
+
+def test_under_fsdp_each_value_counts_once_and_the_model_must_be_given():
+    for ratios in on_ranks(4, under_fsdp):
+        assert ratios == pytest.approx(dict.fromkeys(ratios, 1), rel=1e-4)
+
+
+def without_gradients(rank):
+    weight = torch.nn.Parameter(torch.zeros(1))
+    optimizer, scaler = torch.optim.SGD([weight], 1), GradScaler("cpu", 4, sharded=True)
+    step_on(scaler, optimizer, weight.sum() if rank == 0 else torch.ones((), requires_grad=True))
+    assert (scaler.last_step.grad_norm, weight.item()) == (1, rank - 1)
+    optimizer.zero_grad()
+    with pytest.raises(RuntimeError, match="has a gradient"):
+        scaler.step(optimizer)
+
+
+def test_an_empty_shard_is_fine_and_no_gradient_on_any_rank_is_an_error():
+    on_ranks(2, without_gradients)
+
+
+def different_scales(rank):
+    model = DistributedDataParallel(mlp())
+    with pytest.raises(RuntimeError, match="different loss scales"):
+        scaler = GradScaler("cpu", 16 << rank, model=model)
+        train(scaler, model, torch.optim.SGD(model.parameters(), 1), [0])
+    assert torch.equal(weights(model), weights(mlp()))
+
+
+def test_ranks_with_different_scales_apply_nothing():
+    on_ranks(2, different_scales)
+
+
+def an_error_on_one_rank(rank):
+    model = DistributedDataParallel(mlp())
+    optimizer, scaler = (
+        torch.optim.SGD(model.parameters(), 0),
+        GradScaler("cpu", 4, model=model, growth_interval=1),
+    )
+    with (
+        contextlib.suppress(ZeroDivisionError),
+        optimizer.register_step_pre_hook(lambda *_: 1 / rank and None),
+    ):
+        train(scaler, model, optimizer, [0])
+    train(scaler, model, optimizer, [0])
+    return scaler.get_scale(), scaler.last_step.grad_norm
+
+
+def test_a_rank_whose_optimizer_raised_keeps_up_with_the_scale():
+    loss_of(model := mlp(), 0).backward()
+    true = torch.nn.utils.clip_grad_norm_(model.parameters(), INF)
+    assert on_ranks(2, an_error_on_one_rank) == [(16, pytest.approx(true.item(), rel=1e-3))] * 2
 
 
 def reduced_in_fp16(rank):
     model = DistributedDataParallel(mlp())
-    scaler = GradScaler("cpu", guard=True, patience=1)
+    scaler = GradScaler("cpu", guard=True, patience=1, model=model)
     scope = {"model": model, "scaler": scaler, "fp16_compress_hook": fp16_compress_hook}
-    exec(snippet("docs/python.md", "hook"), scope)
+    exec(snippet("docs/ranks.md", "hook"), scope)
     with pytest.raises(TrainingFailed) as raised:
         step_on(scaler, torch.optim.SGD(model.parameters(), 0.1), model(torch.ones(8)).sum() * 1e8)
     return raised.value.cause
@@ -190,7 +298,7 @@ def a_parameter_outside_ddp(rank, own_optimizer):
     model, local = DistributedDataParallel(mlp()), torch.nn.Parameter(torch.zeros(1))
     groups = [[local], model.parameters()] if own_optimizer else [[local, *model.parameters()]]
     optimizers = [torch.optim.SGD(group, 0.01) for group in groups]
-    scaler, scales = GradScaler("cpu", 2.0**20, max_norm=1), []
+    scaler, scales = GradScaler("cpu", 2.0**20, max_norm=1, model=model), []
     for step in range(30):
         scaler.scale(loss_of(model, 2 * step + rank) + local.sum() * 100**rank).backward()
         for optimizer in optimizers:
@@ -239,6 +347,7 @@ def on_meshes(rank):
         "fsdp with tensor parallelism": outcome([grid["outer"], None, grid]),
         "pipeline stages": outcome([None, grid["inner"]], sharded=True),
         "copies of a mesh": outcome([grid["inner"]]),
+        "declared copies": outcome([None, grid["inner"]], process_group=grid["outer"].get_group()),
     }
 
 
@@ -247,6 +356,7 @@ def test_each_value_counts_once_whatever_the_meshes():
         "fsdp with tensor parallelism": (2 + 1 + 4, True),
         "pipeline stages": (2 * (1 + 2), True),
         "copies of a mesh": (2, True),
+        "declared copies": (1 + 2, True),
     }
     assert on_ranks(4, on_meshes) == [expected] * 4
 

@@ -8,6 +8,8 @@ import torch
 from torch.nn.parallel import DistributedDataParallel
 from torch.utils.weak import WeakIdKeyDictionary
 
+from .stand_ins import forget_original
+
 Hook = Callable[[torch.Tensor | None], torch.Tensor | None]
 
 _hooks: Any = WeakIdKeyDictionary()
@@ -20,6 +22,18 @@ def _set_hook(parameter: torch.Tensor, hook: Hook) -> None:
     trainable = parameter.requires_grad
     _hooks[parameter] = parameter.requires_grad_().register_hook(hook)
     parameter.requires_grad_(trainable)
+
+
+def is_served(parameter: torch.Tensor) -> bool:
+    """Whether it is an fp16 parameter with a master, and so may have an fp32 gradient."""
+    return parameter.dtype is torch.float16 and parameter in _hooks
+
+
+def widen(half: Any) -> None:
+    if half.grad_dtype is None:
+        half.grad = half.grad.float()
+    else:  # Between DDP's forward and backward passes.
+        half.grad.data = half.grad.float()
 
 
 def _widen_for_good(half: Any) -> None:
@@ -38,7 +52,7 @@ class Sums:
     def _hook_for(self, parameter: weakref.ref[Any]) -> Hook:
         sparse = False
 
-        def widen(gradient: torch.Tensor | None) -> None:
+        def before_adding(gradient: torch.Tensor | None) -> None:
             nonlocal sparse
             half = parameter()
             if gradient is None or half is None or sparse:
@@ -47,9 +61,10 @@ class Sums:
                 sparse = True
                 half.register_post_accumulate_grad_hook(_widen_for_good)
             elif half.grad is not None:
-                half.grad = half.grad.float()
+                forget_original(half.grad)
+                widen(half)
 
-        return widen
+        return before_adding
 
     def end_pass(self) -> None:
         pass

@@ -1,25 +1,30 @@
-// A PyTorch tensor as the kernels see it. It is read through DLPack, so nothing links to PyTorch.
+// What the extension needs of PyTorch. It goes through DLPack and Python, so nothing links to it.
 #pragma once
 
 #include <nanobind/nanobind.h>
 
+#include <memory>
 #include <optional>
 
-#include "scalekeeper/tensor.hpp"
+#include "scalekeeper/gradients.hpp"
 
 namespace scalekeeper::python {
 
 namespace nb = nanobind;
 
-inline constexpr int cpu_device = -1;
-
 struct View {
   Tensor tensor;
-  int device = cpu_device;
+  int device = host_device;
 };
 
 // Nothing if the kernels cannot work on the tensor as it is. Its values must fill one stretch of
 // memory, in any order, and those of `master`, unless that is None, must be fp32 in the same order.
+// A GPU must have passed `probe`.
 std::optional<View> view_of(nb::handle tensor, nb::handle master);
+
+// With PyTorch's streams and memory. Null in a build without CUDA.
+std::shared_ptr<engine::Gpus> gpus();
+
+void bind_devices(nb::module_& module);
 
 }  // namespace scalekeeper::python

@@ -1,0 +1,1 @@
+"""The child process of `scalekeeper audit`, and the scalers that it can drive."""
