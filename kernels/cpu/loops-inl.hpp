@@ -20,6 +20,9 @@ HWY_BEFORE_NAMESPACE();
 namespace scalekeeper::cpu::HWY_NAMESPACE {
 #if HWY_TARGET != HWY_SCALAR
 
+// Far enough ahead to hide the latency of memory. Half of it was a few percent slower.
+inline constexpr std::size_t prefetch_bytes = 4096;
+
 // Asks for the cache lines of one step, `distance` bytes ahead. A prefetch never faults, and the
 // address is computed as an integer because it may lie outside the buffer.
 template <DType Type>
@@ -89,7 +92,7 @@ HWY_INLINE Census scan(const Block& block) {
   const std::size_t lanes = hn::Lanes(d);
   for (std::size_t n = 0; n < block.steps(); ++n) {
     const std::size_t step = block.start_of(n);
-    prefetch_step<Type>(block.data, step, 1024);
+    prefetch_step<Type>(block.data, step, prefetch_bytes);
     for (std::size_t i = 0; i < step_values; i += 4 * hn::Lanes(Floats())) {
       take(step + i, sum0, sum1);
       take(step + i + lanes, sum2, sum3);
@@ -154,7 +157,8 @@ HWY_INLINE std::uint64_t write(const Block block, void* destination, float multi
   for (std::size_t n = 0; n < block.steps(); ++n) {
     const std::size_t step = block.start_of(n);
     prefetch_step<Type>(source, step, block.start_of(block_values / step_values) * size_of(Type));
-    if constexpr ((To != Type || Adding) && !Streaming) prefetch_step<To>(destination, step, 2048);
+    if constexpr ((To != Type || Adding) && !Streaming)
+      prefetch_step<To>(destination, step, prefetch_bytes);
     for (std::size_t i = 0; i < step_values; i += hn::Lanes(Floats())) {
       const FloatVec value = load_floats<Type>(source, step + i);
       FloatVec result = hn::Mul(value, hn::Set(Floats(), multiplier));
@@ -175,8 +179,8 @@ template <DType Type>
 HWY_INLINE void refresh(const Block block) {
   for (std::size_t n = 0; n < block.steps(); ++n) {
     const std::size_t step = block.start_of(n);
-    prefetch_step<Type>(block.data, step, 1024);
-    prefetch_step<DType::fp32>(block.master, step, 1024);
+    prefetch_step<Type>(block.data, step, prefetch_bytes);
+    prefetch_step<DType::fp32>(block.master, step, prefetch_bytes);
     for (std::size_t i = step; i < step + step_values; i += hn::Lanes(Floats())) {
       const FloatVec value = load_floats<Type>(block.data, i);
       const FloatVec master = load_floats<DType::fp32>(block.master, i);
@@ -192,8 +196,8 @@ template <DType Type, bool Streaming>
 HWY_INLINE void write_back(const Block block) {
   for (std::size_t n = 0; n < block.steps(); ++n) {
     const std::size_t step = block.start_of(n);
-    prefetch_step<DType::fp32>(block.master, step, 1024);
-    if constexpr (!Streaming) prefetch_step<Type>(block.data, step, 1024);
+    prefetch_step<DType::fp32>(block.master, step, prefetch_bytes);
+    if constexpr (!Streaming) prefetch_step<Type>(block.data, step, prefetch_bytes);
     for (std::size_t i = step; i < step + step_values; i += hn::Lanes(Floats())) {
       FloatVec master = load_floats<DType::fp32>(block.master, i);
       if constexpr (Type == DType::bf16) {

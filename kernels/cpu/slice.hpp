@@ -15,8 +15,9 @@ inline constexpr std::size_t block_values = 4096;
 
 // Four of the widest vectors of fp32.
 inline constexpr std::size_t step_values = 64;
-// A core reads memory a fifth faster from several distant places at once than from one.
-inline constexpr std::size_t strands = 4;
+// A core reads memory faster from two distant places at once than from one. Four were a fifth
+// slower than two on an EPYC with AVX-512.
+inline constexpr std::size_t strands = 2;
 inline constexpr std::size_t shortest_strand = block_values;
 
 // At most `block_values` values, in whole steps, which come from the strands in turn.
