@@ -78,11 +78,23 @@ class Diagnosis {
            run_.recent.loss_falls(std::min(stretch, last_losses));
   }
 
+  // Between the last skips are steps, or lines with a loss, that show no skip.
+  [[nodiscard]] bool burst_has_gaps() const {
+    const Burst& burst = run_.final_burst;
+    const double spanned =
+        run_.counts_steps ? burst.skips.last.x - burst.skips.first.x
+                          : static_cast<double>(run_.finite_losses.count - burst.losses_before);
+    return spanned > 1.5 * static_cast<double>(burst.skips.count) && !run_.tally.has_counter();
+  }
+
   void judge() {
     const Cause aborted = run_.abort ? run_.abort->cause : Cause::none;
     const Burst& burst = run_.final_burst;
-    const bool learns_meanwhile = burst.of_norms && run_.recent.loss_falls(run_.final_bad_norms);
-    const bool no_step_applied = burst.incurable.count >= enough_skips && !learns_meanwhile;
+    const bool learns_meanwhile =
+        (burst.of_norms || !has_dynamic_scale()) &&
+        run_.recent.loss_falls(run_.finite_losses.count - burst.losses_before);
+    const bool no_step_applied = burst.incurable.count >= enough_skips && !learns_meanwhile &&
+                                 (has_dynamic_scale() || burst.of_norms || !burst_has_gaps());
     const bool no_norm_finite =
         run_.final_bad_norms > longest_search && !has_dynamic_scale() && !learns_meanwhile;
     const std::string stalling = why_stalling();
@@ -130,19 +142,18 @@ class Diagnosis {
 
   // Where the log counts its steps and its skips, that is better evidence than a few samples.
   [[nodiscard]] bool counts_lost_steps() const {
-    return run_.tally.shows_skips() && run_.recent.lost_steps().whole > 0;
+    return run_.counts_steps && run_.tally.shows_skips() && run_.recent.lost_steps().whole > 0;
   }
 
   // Empty if it is not. One burst that is still open may be a failure or a passing search.
   [[nodiscard]] std::string why_stalling() const {
-    const Span& open = run_.final_burst.skips;
-    const bool open_has_gaps = open.last.x - open.first.x > 1.5 * static_cast<double>(open.count) &&
-                               !run_.tally.has_counter();
+    const Burst& open = run_.final_burst;
     const auto has_recurred = [](const Share& lost, std::uint64_t at_the_end) {
       return is_stalling(lost) && lost.part >= at_the_end + 2;
     };
     if (const Share lost = run_.recent.lost_steps();
-        has_recurred(lost, open_has_gaps ? 0 : open.count))
+        run_.counts_steps &&
+        has_recurred(lost, burst_has_gaps() && !open.of_norms ? 0 : open.skips.count))
       return fmt::format("{} of the last {} steps were skipped.", lost.part, lost.whole);
     if (run_.stalling_warning)
       return fmt::format("The scaler's stalling warning still stands at {}.",
@@ -205,7 +216,10 @@ class Diagnosis {
                                                  run_.recent.loss_falls(all_losses));
     const bool samples_are_suspect = is_suspect(run_.recent.losses.share()) ||
                                      (is_suspect(run_.recent.norms.share()) && !norms_are_means);
-    if (is_suspect(run_.recent.lost_steps()) || (samples_are_suspect && !counts_lost_steps()))
+    // A dynamic scale that lost many steps would have collapsed.
+    const bool skips_are_suspect =
+        is_suspect(run_.recent.lost_steps()) && (run_.counts_steps || !has_dynamic_scale());
+    if (skips_are_suspect || (samples_are_suspect && !counts_lost_steps()))
       return "Several of the last steps were lost, and the log does not show how many in all.";
     const bool fell_in_silence = run_.scale &&
                                  *run_.scale <= std::min(1.0, run_.highest_scale / 256) &&
@@ -223,7 +237,10 @@ class Diagnosis {
                                                                run_.last_window.steps + 1);
     if (3 * run_.steps_back > 2 * run_.records.count)
       return "The lines go from the last step to the first. Put them in the order of the run.";
-    if (run_.rising)
+    // A rise from the very start leaves no usual level to compare with.
+    const bool took_off = losses > 1 && losses < last_losses && run_.first_loss > 1e-3 &&
+                          std::min(run_.last_loss, run_.loss_before_last) > 10 * run_.first_loss;
+    if (run_.rising || took_off)
       return "The log ends in a sharp rise, before it shows whether that is a spike or divergence.";
     if (run_.losses_at_last_trouble && losses > 0 &&
         losses < *run_.losses_at_last_trouble + fewest_losses)
@@ -255,6 +272,15 @@ class Diagnosis {
       return fmt::format(
           "The last {} losses are all {:.6g}, so the log does not show that anything is learned.",
           run_.equal_losses.count() + 1, run_.last_loss);
+    }
+    if (run_.equal_norms.is_unusual(enough_skips) && run_.final_zero_norms == 0 &&
+        !run_.recent.loss_falls(run_.equal_norms.count()))
+      return "The last gradient norms are all the same, as they are when DeepSpeed skips every "
+             "step.";
+    if (!run_.recent.loss_falls(all_losses) && !zero_is_natural) {
+      if (run_.zero_rates.count() >= run_.finite_losses.count && run_.zero_rates.count() > 0)
+        return "The learning rate never leaves 0, as when every step is skipped.";
+      if (std::abs(run_.last_loss) > 1e12) return "The loss is huge, and does not fall.";
     }
     const bool may_be_rounded =
         run_.recent.loss_falls(last_losses) || std::abs(run_.last_loss) < 1e-3;

@@ -31,7 +31,7 @@ enum class Field : std::uint8_t {
   own,  // The version of our own record, or 0 for one of our messages.
   optimizer,
   stalling,   // Whether our scaler's warning of that name stands.
-  one_step,   // The norm is that of a single step, not a mean over several.
+  rate,       // The Hugging Face Trainer's learning rate.
   no_loss,    // The loss is null or its cell is empty.
   trouble,    // A counter of skips or NaNs whose exact meaning is unknown.
   factor,     // What `scale` is still to be multiplied by.
@@ -39,9 +39,9 @@ enum class Field : std::uint8_t {
 };
 
 inline constexpr auto field_names = std::to_array<std::string_view>(
-    {"loss", "norm",      "tick",     "step",     "bar",     "epoch",   "length", "scale",
-     "from", "total",     "recent",   "nans",     "floor",   "fp16",    "rank",   "id",
-     "own",  "optimizer", "stalling", "one_step", "no_loss", "trouble", "factor", "log_scale"});
+    {"loss", "norm",      "tick",     "step", "bar",     "epoch",   "length", "scale",
+     "from", "total",     "recent",   "nans", "floor",   "fp16",    "rank",   "id",
+     "own",  "optimizer", "stalling", "rate", "no_loss", "trouble", "factor", "log_scale"});
 
 // What a piece of a line means, besides its fields.
 enum class Meaning : std::uint8_t {

@@ -28,6 +28,7 @@ class Chunk {
       lines_.push_back({text_.size(), line->size(), reader.line_number()});
       text_ += *line;
     }
+    text_.append(Outliner::padding, ' ');
     scanning_ = std::async(more ? std::launch::async : std::launch::deferred, [this] {
       make_plain();
       scan_all();

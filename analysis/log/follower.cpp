@@ -32,13 +32,15 @@ void Follower::follow(std::span<const Event> events) {
 void Follower::calibrate(std::span<const Event> events) {
   copies_.survey(events);
   if (calibrated_) return;
-  // The most frequent kind of loss is the training loop's.
+  // The training loop's loss is the best of the kinds that come often.
   std::map<std::uint64_t, int> count_of_shape;
-  for (int most = 0; const Event& event : events) {
-    if (!event.has(Field::loss) || event.shape == 0 || ++count_of_shape[event.shape] <= most)
-      continue;
-    most = count_of_shape[event.shape];
-    usual_shape_ = event.shape;
+  int most = 0;
+  for (const Event& event : events) {
+    if (event.has(Field::loss) && event.shape != 0)
+      most = std::max(most, ++count_of_shape[event.shape]);
+  }
+  for (const auto& [shape, count] : count_of_shape) {
+    if (5 * count >= 4 * most) usual_shape_ = shape;
   }
   std::vector<double> steps;
   int losses = 0;
@@ -109,7 +111,10 @@ void Follower::take_note(const Event& note) {
   }
   if (run_.notes.size() == notes_kept) run_.notes.pop_back();
   // The repair ends the trouble that led to it.
-  if (finding->kind == "rescue") run_.abort.reset();
+  if (finding->kind == "rescue") {
+    run_.abort.reset();
+    run_.recent.restart();
+  }
   run_.notes.push_back(std::move(*finding));
 }
 
@@ -150,13 +155,20 @@ void Follower::take_skip(const Event& skip) {
   if (skip.meaning == Meaning::numbered_skip) {
     at = numbered(skip);
     // Where skips are all that a log shows, they are its clock.
-    if (run_.records.count == 0) run_.recent.set_time(*at.step);
+    if (run_.records.count == 0) {
+      run_.counts_steps = true;
+      run_.recent.set_time(*at.step);
+    }
     const Span& before = run_.final_burst.skips;
-    if (before.count > 0 && before.last.x + 1 < at.x) note_applied();
+    if (before.count > 0 && before.last.x + 1 < at.x) {
+      note_applied();
+      end_bad_losses();
+    }
   } else if (grew_back(skip, at)) {
     note_applied();
   }
   run_.tally.count_line();
+  if (skip.has(Field::loss)) add_bad_losses(at, 1);
   open_skip_ = at;
   if (skip.has(Field::scale)) settle_skip(skip.get(Field::from), skip.get(Field::scale));
 }
@@ -173,6 +185,7 @@ void Follower::add_skips(const Position& at, std::uint64_t count,
                          std::optional<double> scale_after) {
   Burst& burst = run_.final_burst;
   if (burst.skips.count == 0) burst.scale_before = run_.scale;
+  if (burst.skips.count == 0) burst.losses_before = run_.finite_losses.count;
   most_quiet_ = burst.skips.count == 0 ? 0 : std::max(most_quiet_, quiet_);
   least_quiet_ = burst.skips.count <= 1 ? quiet_ : std::min(least_quiet_, quiet_);
   quiet_ = 0;

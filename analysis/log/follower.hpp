@@ -27,6 +27,7 @@ class Follower {
   void take_unread(const Event& event);
   void take_record(const Event& record);
   void take_window(const Event& record, const Window& window, const Position& at);
+  void take_trouble_count(const Event& record);
   void take_scale(const Event& record, const Position& at);
   void take_loss(const Event& record, const Position& at);
   void take_norm(const Event& record, const Position& at);
@@ -44,6 +45,7 @@ class Follower {
   void add_skips(const Position& at, std::uint64_t count, std::optional<double> scale_after);
   void add_bad_losses(const Position& at, std::uint64_t count);
   void add_finite_loss(const Event& record, const Position& at);
+  void end_bad_losses();
   void note_applied();
   void end_burst();
   void restart(const Position& at);
@@ -67,6 +69,8 @@ class Follower {
   std::uint64_t since_abort_ = 0;      // Records.
   bool ends_skipped_ = false;          // The last step of the latest window was skipped.
   bool had_bad_norm_ = false;          // At the latest loss or before it.
+  double last_trouble_count_ = 0;
+  bool norm_varies_ = false;
   double last_norm_ = 0;
   Repeats zero_losses_;
 
@@ -85,6 +89,7 @@ class Follower {
 
   // The epoch and step of the latest loss, and who has printed one for it.
   std::pair<double, double> round_{-1, -1};
+  std::uint64_t round_leader_ = 0;
   std::unordered_set<std::uint64_t> round_sources_;
   Span bad_losses_before_round_;
 };

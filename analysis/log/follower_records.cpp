@@ -70,7 +70,9 @@ bool Follower::is_new_launch(const Event& record) {
 
 void Follower::take_record(const Event& record) {
   if (record.has(Field::epoch)) announced_epoch_ = record[Field::epoch];
-  if (record.has(Field::trouble)) take_unread(record);
+  if (record.has(Field::trouble)) take_trouble_count(record);
+  if (record.has(Field::rate))
+    record[Field::rate] == 0 ? run_.zero_rates.add() : run_.zero_rates.end();
   if (record.has(Field::no_loss)) run_.missing_losses.add();
   // A line of our record names every warning that stands.
   if (record.has(Field::stalling) || (record.has(Field::own) && record.has(Field::step)))
@@ -100,7 +102,10 @@ void Follower::take_record(const Event& record) {
   if (!copy) {
     copies_.note_progress();
     run_.records.add(at);
-    run_.recent.set_time(clock_.elapsed());
+    // Where nothing counts steps or epochs, each line stands for at least one step.
+    run_.counts_steps = at.step.has_value();
+    run_.recent.set_time(run_.counts_steps || announced_epoch_ >= 0 ? clock_.elapsed()
+                                                                    : run_.records.count);
     ++quiet_;
     // Other processes print a line or two after one has aborted.
     if (run_.abort && std::isfinite(record.get(Field::loss).value_or(0)) && ++since_abort_ > 2)
@@ -130,7 +135,8 @@ bool Follower::burst_is_over() const {
   if (run_.final_bad_norms > 0 || run_.final_bad_losses.count > 0 || run_.tally.has_counter())
     return false;
   // Where every step has a line, the gaps between skips in a row are all the same.
-  if (skips > 1 && run_.stride == 1 && quiet_ > std::max<std::uint64_t>(least_quiet_, 1))
+  const bool may_show_each_step = run_.stride == 1 || (!run_.counts_steps && run_.dynamic != true);
+  if (skips > 1 && may_show_each_step && quiet_ > std::max<std::uint64_t>(least_quiet_, 1))
     return true;
   // No step takes this many micro-batches. A few dozen may be one, unless the loss falls.
   const double spanned =
@@ -146,7 +152,13 @@ bool Follower::is_another_copy(const Event& record) {
   const double counter = counter_of(record);
   if (counter >= 0 || record.source == 0) {
     const std::pair now(announced_epoch_, counter);
-    return std::exchange(round_, now) == now && counter >= 0;
+    const bool is_same_round = std::exchange(round_, now) == now && counter >= 0;
+    // A rank prints once for each step, whatever the counter seems to say.
+    if (is_same_round && !(record.has(Field::rank) && record.source == round_leader_ &&
+                           record[Field::loss] != run_.last_loss))
+      return true;
+    round_leader_ = record.source;
+    return false;
   }
   const bool first = round_sources_.empty();
   if (round_sources_.size() < (1U << 16) && round_sources_.insert(record.source).second)
@@ -185,12 +197,27 @@ void Follower::take_window(const Event& record, const Window& window, const Posi
   note_applied();
 }
 
+// It may count since the start or since the last line, or be a flag. It is harmless only if it has
+// stopped at a value that neither of the last two would keep.
+void Follower::take_trouble_count(const Event& record) {
+  const double count = record[Field::trouble];
+  const double before = std::exchange(last_trouble_count_, count);
+  const auto stride = static_cast<double>(run_.stride);
+  if (count > before) {
+    const auto more = static_cast<std::uint64_t>(std::min(count - before, std::max(stride, 1.0)));
+    run_.tally.count_implied(more);
+    run_.recent.lose_steps(more, is_warming_up());
+  }
+  if (count != before || count == 1 || count == stride) take_unread(record);
+}
+
 void Follower::take_scale(const Event& record, const Position& at) {
   const double shown = record[Field::scale];
   const double known = run_.scale.value_or(0);
   // fairseq and Megatron round the scale, so 0.03125 shows as 0.031 or as 0.
   if (shown == 0 && !(run_.scale && known < 1e-30)) {
-    run_.scale_shown_as_zero = !run_.scale || known >= 0.5;
+    if (known >= 0.5) run_.scale.reset();
+    run_.scale_shown_as_zero = !run_.scale;
     return;
   }
   const bool is_rounded =
@@ -199,7 +226,7 @@ void Follower::take_scale(const Event& record, const Position& at) {
   if (run_.scale && shown != known) run_.dynamic = true;
   if (shown > 0 && known >= 2 * shown && !run_.tally.shows_skips() && !run_.tally.has_counter()) {
     const auto halvings = static_cast<std::uint64_t>(std::log2(known) - std::log2(shown));
-    run_.tally.count_halvings(halvings);
+    run_.tally.count_implied(halvings);
     run_.recent.lose_steps(halvings, is_warming_up());
   }
   set_scale(shown, at);
@@ -207,8 +234,13 @@ void Follower::take_scale(const Event& record, const Position& at) {
 
 void Follower::take_norm(const Event& record, const Position& at) {
   const double norm = record[Field::norm];
-  run_.one_step_norms = record.has(Field::one_step) || record.has(Field::own);
+  run_.one_step_norms =
+      record.has(Field::rate) || record.has(Field::nans) || record.has(Field::own);
   run_.has_epoch_length = record.has(Field::length);
+  // A norm that has never changed is one that was clipped.
+  norm_varies_ =
+      norm_varies_ || (norm != last_norm_ && last_norm_ > 0 && std::isfinite(norm + last_norm_));
+  norm == last_norm_&& norm_varies_ ? run_.equal_norms.add() : run_.equal_norms.end();
   run_.has_fresh_norm = std::exchange(last_norm_, norm) != norm && norm > 0 && std::isfinite(norm);
   run_.final_zero_norms = norm == 0 ? run_.final_zero_norms + 1 : 0;
   run_.recent.norms.add(!std::isfinite(norm));
@@ -278,11 +310,8 @@ void Follower::add_finite_loss(const Event& record, const Position& at) {
   const double loss = record[Field::loss];
   bad_losses_before_round_.count = 0;
   if (run_.final_bad_losses.count > 0) {
-    bad_losses_before_round_ = std::exchange(run_.final_bad_losses, {});
-    const std::uint64_t count = bad_losses_before_round_.count;
-    run_.longest_recovered_bad_losses = std::max(run_.longest_recovered_bad_losses, count);
-    if (count > 2) run_.losses_at_last_trouble = run_.finite_losses.count;
-    trouble_.end_bad_losses();
+    bad_losses_before_round_ = run_.final_bad_losses;
+    end_bad_losses();
     const bool scale_is_stuck = run_.final_burst.incurable.count > 0 && run_.dynamic == true;
     if (!scale_is_stuck && !run_.tally.has_counter() && run_.final_bad_norms == 0) note_applied();
   }
@@ -293,7 +322,7 @@ void Follower::add_finite_loss(const Event& record, const Position& at) {
   if (run_.finite_losses.count == 0) run_.first_loss = loss;
   const bool is_repeat = run_.finite_losses.count > 0 && loss == run_.last_loss;
   is_repeat ? run_.equal_losses.add() : run_.equal_losses.end();
-  run_.last_loss = loss;
+  run_.loss_before_last = std::exchange(run_.last_loss, loss);
   if (loss != 0) run_.last_nonzero_loss = loss;
   run_.has_negative_loss = run_.has_negative_loss || loss < 0;
   run_.finite_losses.add(at);
@@ -305,6 +334,13 @@ void Follower::add_finite_loss(const Event& record, const Position& at) {
   // A loss that starts at 0, as GRPO's does, can only rise. It matters once it is no longer small.
   const bool began_at_zero = std::abs(run_.first_loss) < 1e-6;
   trends_.observe_loss(at.step.value_or(0), began_at_zero ? std::max(loss, 0.5) : loss, pace_);
+}
+
+void Follower::end_bad_losses() {
+  const std::uint64_t count = std::exchange(run_.final_bad_losses, {}).count;
+  run_.longest_recovered_bad_losses = std::max(run_.longest_recovered_bad_losses, count);
+  if (count > 2) run_.losses_at_last_trouble = run_.finite_losses.count;
+  trouble_.end_bad_losses();
 }
 
 void Follower::add_bad_losses(const Position& at, std::uint64_t count) {

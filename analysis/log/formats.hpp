@@ -44,7 +44,7 @@ inline constexpr auto formats = std::to_array<Format>({
   {R"(\bjson = \{)", Meaning::config},
 
   // Megatron.
-  {R"(iteration {step}/ 0 \|)", Meaning::figures, Cause::none, Field::one_step},
+  {R"(iteration {step}/ 0 \|)"},
   {R"(number of skipped iterations: {recent})"},
   {R"(number of nan iterations: {nans})"},
   {R"(found (nan|inf) in local forward loss)", Meaning::abort, Cause::nonfinite_loss},
@@ -78,6 +78,7 @@ inline constexpr auto formats = std::to_array<Format>({
   {R"({tick}: {loss}, \S+ avg( loss)?, \S+ rate)"},
 
   // scalekeeper's messages. What follows the first row's text is read by formats alone.
+  {R"(step {id}(, optimizer {optimizer})?: skipped: the loss is {loss})", Meaning::numbered_skip, Cause::none, Field::own, 0},
   {R"(step {id}(, optimizer {optimizer})?: skipped:)", Meaning::numbered_skip, Cause::none, Field::own, 0},
   {R"(step {id}(, optimizer {optimizer})?: stalling:)", Meaning::figures, Cause::none, Field::stalling, 1},
   {R"(step {id}(, optimizer {optimizer})?: recovered: the stalling)", Meaning::figures, Cause::none, Field::stalling, 0},

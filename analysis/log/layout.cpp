@@ -16,10 +16,25 @@ namespace {
 using Kind = Value::Kind;
 
 // A sentence about a step is short. In longer text, words that are far apart would be linked.
-constexpr std::size_t longest_sentence = 400;
+constexpr std::size_t most_words = 36;
+
+// Names and paths count once.
+std::size_t words_in(std::string_view text) {
+  std::size_t words = 0;
+  for (std::size_t at = 0; at < text.size(); ++at) {
+    if (is_letter(text[at]) && (at == 0 || text[at - 1] == ' ')) ++words;
+  }
+  return words;
+}
 
 bool has(const std::vector<Slot>& slots, Field field) {
   return std::ranges::find(slots, field, &Slot::field) != slots.end();
+}
+
+// "epoch loss" is another series than "step loss". A better key has a greater shape.
+std::uint64_t shape_of(const Pair& loss) {
+  return (static_cast<std::uint64_t>(loss.role.priority + 2) << 56) |
+         (std::hash<std::string>()(loss.key) >> 8);
 }
 
 // The figures of one step. A line has several if steps were printed with no line break.
@@ -48,6 +63,7 @@ class Reader {
     if (!has_exact_event_ && !is_own_) read_the_rest();
     share_with_events();
     std::ranges::stable_sort(layout_.clauses, {}, &Clause::begin);
+    find_times();
     return std::move(layout_);
   }
 
@@ -120,13 +136,17 @@ class Reader {
     follow_context(pair.begin);
     if (is_own_) pair.role = role_in_record(pair.key).value_or(pair.role);
     const bool of_training = pair.key.find("train") != std::string::npos;
-    const bool is_floor = pair.role.kind == Role::Kind::figure && pair.role.field == Field::floor;
-    if (pair.role.kind == Role::Kind::evaluation || (in_summary_ && !is_floor) ||
-        (in_evaluation_ && !of_training)) {
+    if (pair.role.kind == Role::Kind::evaluation ||
+        (in_summary_ && !pair.role.gives(Field::floor)) || (in_evaluation_ && !of_training)) {
       has_evaluation_ = has_evaluation_ || pair.value.kind != Kind::null;
       blank(pair.begin, pair.value.end);
+      if (in_summary_ && pair.value.kind == Kind::nan && pair.role.gives(Field::loss))
+        layout_.clauses.push_back({Meaning::unread, Cause::none, {}, 0, pair.begin});
     } else if (pair.role.kind == Role::Kind::unrelated) {
-      blank(pair.begin, pair.value.kind == Kind::nan ? pair.value.begin : pair.value.end);
+      // The best loss is Inf until there is one.
+      const bool is_unset =
+          pair.value.kind == Kind::inf && pair.key.find("max") == std::string::npos;
+      blank(pair.begin, pair.value.is_bad() && !is_unset ? pair.value.begin : pair.value.end);
     } else if (pair.role.kind == Role::Kind::figure) {
       // The keys start over. Those of "loss_1" and "loss_2" only seem to.
       const std::string_view name = outline_.substr(pair.begin, pair.value.begin - pair.begin);
@@ -184,6 +204,9 @@ class Reader {
     if (kind == Kind::null) {
       if (field == Field::loss && !has_evaluation_ && !is_own_)
         add({Field::no_loss, std::nullopt}, pair.begin);
+    } else if (field == Field::rate && rest_.substr(begin, end - begin).ends_with("e-0")) {
+      // All that matters is that it is not 0, and an exponent is slow to read.
+      add({field, std::nullopt, 1}, pair.begin);
     } else if (kind == Kind::number) {
       const std::string_view text = std::string_view(rest_).substr(begin);
       const bool has_comma = text.starts_with("0,0") || text.starts_with("-0,0");
@@ -199,14 +222,13 @@ class Reader {
     } else if (field == Field::recent) {
       add({field, std::nullopt, kind == Kind::yes ? 1.0 : 0.0}, pair.begin);
     }
-    // "epoch loss" is another series than "step loss".
-    if (field == Field::loss) figures_.clause.shape = std::hash<std::string>()(pair.key);
+    if (field == Field::loss) figures_.clause.shape = shape_of(pair);
   }
 
   void read_the_rest() {
     if (in_our_message_ || in_summary_) return;
     const bool flagged = said_.skipped;  // By a pair such as "overflow: True".
-    const bool is_short = rest_.size() - std::ranges::count(rest_, blanked) <= longest_sentence;
+    const bool is_short = words_in(rest_) <= most_words;
     const bool has_trouble = speaks_of_trouble(rest_);
     const bool may_say_more = has_trouble || said_.bad_loss || said_.bad_gradients ||
                               rest_.find("invalid") != std::string::npos;
@@ -237,7 +259,8 @@ class Reader {
         change.slots.push_back(*scale);
       events_.push_back(layout_.clauses.size());
       layout_.clauses.push_back(std::move(change));
-      if (has_new_norm) layout_.clauses.push_back({Meaning::unread, Cause::none, {}, 0, end});
+      if (has_new_norm || said.may_be_many)
+        layout_.clauses.push_back({Meaning::unread, Cause::none, {}, 0, end});
     } else if (has_trouble || has_new_loss) {
       if (has_new_loss) layout_.clauses.push_back(bad_loss());
       layout_.clauses.push_back({Meaning::unread, Cause::none, {}, 0, end});
@@ -257,6 +280,17 @@ class Reader {
     const std::vector<Slot>& slots = layout_.clauses[*last_figures_].slots;
     const auto slot = std::ranges::find(slots, field, &Slot::field);
     return slot == slots.end() ? nullptr : &*slot;
+  }
+
+  // A skip's time is the last one since the skip before it.
+  void find_times() {
+    std::size_t from = 0;
+    for (Clause& clause : layout_.clauses) {
+      if (clause.meaning < Meaning::skip || clause.meaning > Meaning::skip_detail) continue;
+      const std::size_t at = outline_.substr(from, clause.begin - from).rfind("0:0:0");
+      if (at != std::string_view::npos) clause.time_at = from + at;
+      from = clause.begin;
+    }
   }
 
   // The rank that a line names is that of its events too, and so is a record's `at_step`.

@@ -14,7 +14,7 @@ using Kind = Value::Kind;
 constexpr int names_in_a_key = 3;
 constexpr std::size_t longest_key = 120;
 
-bool is_one_of(char c, std::string_view all) { return all.find(c) != std::string_view::npos; }
+bool is_one_of(char c, std::string_view all) { return std::ranges::find(all, c) != all.end(); }
 bool is_in_name(char c) { return is_letter(c) || c == '0' || is_one_of(c, "_/.-@"); }
 
 // Moves `at` past `piece`, if that comes next.
@@ -32,20 +32,21 @@ struct Separator {
   bool is_a_setting = false;  // By a row of dots.
 };
 
-Separator separator_before(std::string_view text, bool bars_separate) {
-  static constexpr std::array wrappers{"tensor(", "array(", "np.float0(", " is ", " was "};
+Separator separator_before(std::string_view text) {
+  static constexpr auto wrappers = std::to_array<std::string_view>(
+      {"tensor(", "array(", "np.float0(", " is ", " was ", "- ", "->", "=>", "\xef\xbc\x9a"});
   Separator found;
   for (int step = 0; !text.empty() && step < 200; ++step) {
     const auto* wrapper =
-        std::ranges::find_if(wrappers, [&](const char* each) { return text.ends_with(each); });
+        std::ranges::find_if(wrappers, [&](std::string_view each) { return text.ends_with(each); });
     const char last = text.back();
     if (wrapper != wrappers.end()) {
-      found.has_verb = found.has_verb || **wrapper == ' ';
-      text.remove_suffix(std::string_view(*wrapper).size() - (**wrapper == ' ' ? 1 : 0));
+      found.has_verb = found.has_verb || wrapper->front() == ' ';
+      text.remove_suffix(wrapper->size() - (wrapper->front() == ' ' ? 1 : 0));
     } else if (last == '.' && (found.is_a_setting || text.ends_with(".."))) {
       found.is_a_setting = true;
       text.remove_suffix(1);
-    } else if (is_one_of(last, " \t\"'[(:=") || (last == '|' && bars_separate)) {
+    } else if (is_one_of(last, " \t\"'[(:=|")) {
       found.is_marked = found.is_marked || is_one_of(last, ":=|");
       text.remove_suffix(1);
     } else {
@@ -118,7 +119,7 @@ std::optional<Value> value_at(std::string_view text, std::size_t at) {
   if (!take(text, at, "-")) take(text, at, "+");
   if (at == text.size() || !is_one_of(text[at], "0.nitf")) return std::nullopt;
   for (const auto& [spelling, kind] : words) {
-    if (!take(text, at, spelling)) continue;
+    if (spelling[0] != text[at] || !take(text, at, spelling)) continue;
     // Some trainers pad a NaN to the width of a number: "nanxxx", "nan.0".
     while (take(text, at, "x") || take(text, at, ".0") || take(text, at, "0")) continue;
     if (at < text.size() && (is_letter(text[at]) || text[at] == '_')) return std::nullopt;
@@ -131,8 +132,6 @@ std::optional<Value> value_at(std::string_view text, std::size_t at) {
 }
 
 std::vector<Pair> find_pairs(std::string_view outline, std::string_view lower) {
-  // A box with one key and one value in each row.
-  const bool bars_separate = lower.starts_with('|') && std::ranges::count(lower, '|') == 3;
   std::vector<Pair> pairs;
   std::size_t free_from = 0;  // The text before this belongs to earlier values.
   for (std::size_t at = 1; at < lower.size(); ++at) {
@@ -140,7 +139,7 @@ std::vector<Pair> find_pairs(std::string_view outline, std::string_view lower) {
     const std::optional<Value> value = value_at(lower, at);
     if (!value) continue;
     const std::size_t from = std::max(free_from, at - std::min(at, 2 * longest_key));
-    const Separator separator = separator_before(lower.substr(from, at - from), bars_separate);
+    const Separator separator = separator_before(lower.substr(from, at - from));
     const auto [begin, last_name] = key_before(lower.substr(from, separator.begin));
     Pair pair{normal_key(outline.substr(from + begin, separator.begin - begin)),
               {},
@@ -159,12 +158,15 @@ std::vector<Pair> find_pairs(std::string_view outline, std::string_view lower) {
       pair.role = {};
     }
     const std::string_view after = lower.substr(value->end);
-    const bool is_a_time =
-        after.starts_with(":0:") || after.starts_with("-0-") || after.starts_with(".0");
+    // A time, a date, a version or a percentage.
+    const bool is_no_figure = after.starts_with(":0:") || after.starts_with("-0-") ||
+                              after.starts_with(".0") || after.starts_with("%");
     const bool is_a_change =
         pair.role.field == Field::scale && (after.starts_with(" to ") || after.starts_with(" ->"));
-    const bool is_a_sentence = value->is_bad() && separator.has_verb;
-    if ((value->kind == Kind::number && is_a_time) || is_a_change || is_a_sentence) pair.role = {};
+    const bool is_a_sentence =
+        value->is_bad() && separator.has_verb && pair.role.kind != Role::Kind::evaluation;
+    if ((value->kind == Kind::number && is_no_figure) || is_a_change || is_a_sentence)
+      pair.role = {};
     // A word with no key may begin one, as in "nan count: 0".
     const bool is_plain_word = value->kind != Kind::number && !separator.is_marked &&
                                pair.role.kind == Role::Kind::unknown;

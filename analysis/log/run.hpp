@@ -47,6 +47,7 @@ struct Burst {
   Span incurable;  // Those at the floor, or without a dynamic scale.
   std::optional<double> scale_before;
   std::optional<double> scale_after;
+  std::uint64_t losses_before = 0;
   bool of_norms = false;  // It is known only from norms that are not finite.
 };
 
@@ -88,11 +89,13 @@ struct Run {
   Span records;                  // The lines that report progress.
   std::uint64_t stride = 0;      // The steps between two losses, or 0 if the log does not say.
   std::uint64_t steps_back = 0;  // Losses of an earlier step than the one before them.
-  bool one_step_norms = false;
+  bool counts_steps = false;
+  bool one_step_norms = false;  // Each is that of a single step, not a mean over several.
   bool has_epoch_length = false;
   Span finite_losses;
   double first_loss = 0;
   double last_loss = 0;
+  double loss_before_last = 0;
   double last_nonzero_loss = 0;
   bool has_negative_loss = false;
   Span bad_losses;
@@ -107,6 +110,8 @@ struct Run {
   bool rising = false;                       // The last few samples are far above their level.
   bool must_fall = false;  // The counter went back as the loss jumped, as at a new launch.
   Repeats equal_losses;
+  Repeats equal_norms;
+  Repeats zero_rates;
   Repeats missing_losses;
   std::uint64_t final_bad_norms = 0;
   std::uint64_t final_zero_norms = 0;

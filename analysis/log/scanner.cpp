@@ -13,22 +13,18 @@ constexpr char escape = '\x1b';
 constexpr char hard_space = '\xa0';  // Alone in Latin-1, and after 0xc2 in UTF-8.
 
 // Layouts are forgotten when their outlines, and an allowance for each, come to this much.
-constexpr std::size_t memory_limit = std::size_t{4} << 20;
+constexpr std::size_t memory_limit = std::size_t{8} << 20;
 constexpr std::size_t memory_of_a_layout = 512;
 
-// The last HH:MM:SS in the text, with its fraction, as seconds. -1 if there is none.
-double time_in(std::string_view text) {
+// The HH:MM:SS that begins the text, with its fraction, as seconds. -1 if it is something else.
+double time_at(std::string_view text) {
+  if (text.size() < 8 || text[2] != ':' || text[5] != ':' || !is_digit(text[7])) return -1;
   const auto pair_at = [&](std::size_t i) { return ((text[i] - '0') * 10) + (text[i + 1] - '0'); };
-  for (std::size_t i = text.size(); i >= 8; --i) {
-    const std::string_view clock = text.substr(i - 8, 8);
-    if (clock[2] != ':' || clock[5] != ':' || std::ranges::count_if(clock, is_digit) != 6) continue;
-    double seconds = (pair_at(i - 8) * 3600) + (pair_at(i - 5) * 60) + pair_at(i - 2);
-    double unit = 1;
-    for (std::size_t f = i + 1; f < text.size() && is_digit(text[f]); ++f)
-      seconds += (unit /= 10) * (text[f] - '0');
-    return seconds;
-  }
-  return -1;
+  double seconds = (pair_at(0) * 3600) + (pair_at(3) * 60) + pair_at(6);
+  double unit = 1;
+  for (std::size_t i = 9; i < text.size() && is_digit(text[i]); ++i)
+    seconds += (unit *= 0.1) * (text[i] - '0');
+  return seconds;
 }
 
 // In a counter a comma parts thousands. In any other number it is the decimal point, unless the
@@ -47,7 +43,7 @@ bool read_with_commas(std::string_view text, Field field, double& value) {
       break;
     }
   }
-  return read_number(number.data(), number.data() + number.size(), value) != nullptr;
+  return read_number(number.data(), number.data() + number.size(), value);
 }
 
 bool is_plausible(Field field, double value) {
@@ -55,7 +51,7 @@ bool is_plausible(Field field, double value) {
     case Field::loss:
     case Field::norm:
     case Field::log_scale:
-    case Field::one_step:
+    case Field::rate:
     case Field::trouble:
       return true;
     case Field::scale:
@@ -104,25 +100,16 @@ void Scanner::forget_layouts() {
   memory_ = 0;
 }
 
-// This loop sees every byte of the log, so it has no branch.
-std::string_view Scanner::outline_of(std::string_view line) {
-  if (outline_.size() <= line.size()) {
-    outline_.resize(line.size() + 1);
-    places_.resize(line.size() + 1);
-  }
-  char* const outline = outline_.data();
-  std::uint32_t* const places = places_.data();
-  std::size_t size = 0;
-  unsigned after_digit = 0;
-  for (std::uint32_t at = 0; at < line.size(); ++at) {
-    const unsigned digit = is_digit(line[at]) ? 1 : 0;
-    outline[size] = static_cast<char>(line[at] & ~(digit * 0xf));
-    places[size] = at;
-    size += 1 - (digit & after_digit);
-    after_digit = digit;
-  }
-  places[size] = line.size();
-  return {outline, size};
+Scanner::Known::Known(std::string_view text, const Tables& tables)
+    : outline(text), layout(layout_of(text, tables)) {
+  if (layout.clauses.empty()) return;
+  runs_before.resize(text.size() + 1);
+  for (std::size_t at = 0; at < text.size(); ++at)
+    runs_before[at + 1] = runs_before[at] + (text[at] == '0' ? 1 : 0);
+}
+
+std::size_t Scanner::place_in_line(std::size_t place) const {
+  return outliner_.place_in_line(place, latest_->runs_before[place]);
 }
 
 const Layout& Scanner::layout_for(std::string_view outline) {
@@ -132,10 +119,10 @@ const Layout& Scanner::layout_for(std::string_view outline) {
     if (memory_ > memory_limit) forget_layouts();
     auto found = layouts_.find(outline);
     if (found == layouts_.end()) {
-      auto made = std::make_unique<Known>(Known{std::string(outline), layout_of(outline, tables_)});
+      auto made = std::make_unique<Known>(outline, tables_);
       const std::string_view key = made->outline;
       found = layouts_.emplace(key, std::move(made)).first;
-      memory_ += outline.size() + memory_of_a_layout;
+      memory_ += (5 * outline.size()) + memory_of_a_layout;
     }
     known = found->second.get();
     if (latest_ != nullptr) latest_->next = known;
@@ -148,11 +135,12 @@ void Scanner::fill(Event& event, const Clause& clause, std::string_view line) co
   for (const Slot& slot : clause.slots) {
     double value = slot.constant;
     if (slot.at) {
-      const char* begin = line.data() + places_[*slot.at];
+      const char* begin = line.data() + place_in_line(*slot.at);
       const char* end = line.data() + line.size();
       if (*begin == '+') ++begin;
-      const bool is_read = slot.has_comma ? read_with_commas({begin, end}, slot.field, value)
-                                          : read_number(begin, end, value) != nullptr;
+      const bool is_read = slot.has_comma
+                               ? read_with_commas({begin, end}, slot.field, value)
+                               : read_number(begin, end, value, slot.field > Field::norm);
       // It is past the range of a double.
       if (!is_read) value = INFINITY;
     }
@@ -166,8 +154,7 @@ void Scanner::fill(Event& event, const Clause& clause, std::string_view line) co
 }
 
 void Scanner::scan(std::string_view line, std::uint64_t number, std::vector<Event>& events) {
-  const Layout& layout = layout_for(outline_of(line));
-  std::size_t after_last_skip = 0;
+  const Layout& layout = layout_for(outliner_.outline_of(line));
   for (const Clause& clause : layout.clauses) {
     Event& event = events.emplace_back();
     event.meaning = clause.meaning;
@@ -176,13 +163,11 @@ void Scanner::scan(std::string_view line, std::uint64_t number, std::vector<Even
     event.line = number;
     fill(event, clause, line);
     if (layout.label_size > 0)
-      event.source = std::hash<std::string_view>()(line.substr(0, places_[layout.label_size]));
+      event.source =
+          std::hash<std::string_view>()(line.substr(0, place_in_line(layout.label_size)));
     if (event.has(Field::rank)) event.source += static_cast<std::uint64_t>(event[Field::rank]) + 1;
-    if (event.is_skip()) {
-      const std::size_t begin = places_[clause.begin];
-      event.time = time_in(line.substr(after_last_skip, begin - after_last_skip));
-      after_last_skip = begin;
-    } else if (clause.meaning >= Meaning::note || event.has(Field::trouble)) {
+    if (clause.time_at) event.time = time_at(line.substr(place_in_line(*clause.time_at)));
+    if (clause.meaning >= Meaning::note || event.has(Field::trouble)) {
       event.text = line;
     } else if (clause.meaning == Meaning::config) {
       break;

@@ -14,6 +14,7 @@
 
 #include "analysis/log/event.hpp"
 #include "analysis/log/layout.hpp"
+#include "analysis/log/outline.hpp"
 
 namespace scalekeeper::analysis {
 
@@ -25,7 +26,7 @@ std::size_t make_plain(std::span<char> line);
 class Scanner {
  public:
   // Appends the events of a plain line. Several messages may be glued together in it.
-  // An event's text is a view of the line.
+  // An event's text is a view of the line, which must be followed by Outliner's padding.
   void scan(std::string_view line, std::uint64_t number, std::vector<Event>& events);
 
   // The only thing that one line passes on to the next.
@@ -34,18 +35,20 @@ class Scanner {
 
  private:
   struct Known {
+    Known(std::string_view text, const Tables& tables);
+
     std::string outline;
     Layout layout;
+    std::vector<std::uint32_t> runs_before;  // The runs of digits before each place.
     Known* next = nullptr;
   };
 
-  std::string_view outline_of(std::string_view line);
+  [[nodiscard]] std::size_t place_in_line(std::size_t place) const;
   const Layout& layout_for(std::string_view outline);
   void fill(Event& event, const Clause& clause, std::string_view line) const;
   void forget_layouts();
 
-  std::string outline_;
-  std::vector<std::uint32_t> places_;  // Where in the line each character of the outline is.
+  Outliner outliner_;
   Tables tables_;
   std::unordered_map<std::string_view, std::unique_ptr<Known>> layouts_;
   Known* latest_ = nullptr;

@@ -39,12 +39,9 @@ void join_names(std::vector<std::string_view>& cells) {
   }
 }
 
-bool gives(const Pair& column, Field field) {
-  return column.role.kind == Role::Kind::figure && column.role.field == field;
-}
-
 bool is_counter(const Pair& column) {
-  return gives(column, Field::tick) || gives(column, Field::epoch) || gives(column, Field::step);
+  return column.role.gives(Field::tick) || column.role.gives(Field::epoch) ||
+         column.role.gives(Field::step);
 }
 
 std::optional<Value> value_in(std::string_view line, std::string_view cell, const Pair& column) {
@@ -68,9 +65,11 @@ std::optional<Table> Table::from_header(std::string_view outline) {
   static const Regex may_be_header(R"((?i)loss|norm|gpu_mem)");
   // Older versions of YOLO name the parts of the loss and no more.
   static const Regex part_of_loss(R"(^(box|obj|cls|giou|total)$)");
+  if (outline.find_first_of("=:") != nowhere && outline.find(" - ") == nowhere) return std::nullopt;
   if (!may_be_header.is_in(outline)) return std::nullopt;
   for (const char separator : {'\t', '|', ';', ',', ' '}) {
-    if (outline.find(separator) == nowhere) continue;
+    const bool is_one_name = separator == ',' && outline.find_first_of("\t|;, ") == nowhere;
+    if (outline.find(separator) == nowhere && !is_one_name) continue;
     std::vector<std::string_view> names = cells_of(outline, separator);
     if (separator == ' ') join_names(names);
     Table table;
@@ -90,7 +89,7 @@ std::optional<Table> Table::from_header(std::string_view outline) {
       table.columns_.push_back({std::move(key), role, 0, {}});
     }
     const bool has_figures = std::ranges::any_of(table.columns_, [](const Pair& column) {
-      return gives(column, Field::loss) || gives(column, Field::norm);
+      return column.role.gives(Field::loss) || column.role.gives(Field::norm);
     });
     if (has_figures && (separator != ' ' || std::ranges::any_of(table.columns_, is_counter)))
       return table;
@@ -101,7 +100,9 @@ std::optional<Table> Table::from_header(std::string_view outline) {
 std::optional<std::vector<Pair>> Table::read_row(std::string_view lower) const {
   const std::vector<std::string_view> cells = cells_of(lower, separator_);
   // Where blanks separate, an empty cell would shift all that follow it.
-  if (cells.size() < (separator_ == ' ' ? columns_.size() : 2)) return std::nullopt;
+  if (cells.size() <
+      (separator_ == ' ' ? columns_.size() : std::min<std::size_t>(columns_.size(), 2)))
+    return std::nullopt;
   std::vector<Pair> row;
   bool has_a_figure = false;
   for (std::size_t i = 0; i < std::min(cells.size(), columns_.size()); ++i) {

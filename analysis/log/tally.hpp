@@ -31,8 +31,8 @@ class Tally {
   [[nodiscard]] bool is_guarded() const { return is_guarded_; }
   [[nodiscard]] bool has_bad_norms() const { return bad_norms_ > 0; }
 
-  // Each halving of the scale takes a skip.
-  void count_halvings(std::uint64_t count) { halvings_ += count; }
+  // By a scale that has halved, or a counter whose exact meaning is unknown.
+  void count_implied(std::uint64_t count) { implied_ += count; }
 
   // Nothing for a record that repeats the step before it, as another process's does.
   std::optional<Window> close_window(const Event& record) {
@@ -68,7 +68,7 @@ class Tally {
   [[nodiscard]] std::uint64_t skipped() const {
     if (shows_skips())
       return std::max({lines_, counted_ + lines_in_window_, is_guarded_ ? bad_norms_ : 0});
-    return std::max(is_guarded_ ? bad_norms_ : 0, halvings_);
+    return std::max(is_guarded_ ? bad_norms_ : 0, implied_);
   }
 
   // By lines of their own or by a counter.
@@ -82,7 +82,7 @@ class Tally {
   std::uint64_t lines_in_window_ = 0;
   std::uint64_t counted_ = 0;
   std::uint64_t bad_norms_ = 0;
-  std::uint64_t halvings_ = 0;
+  std::uint64_t implied_ = 0;
   std::uint64_t steps_ = 0;
   std::optional<std::uint64_t> step_;
   std::uint64_t stride_ = 0;

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <array>
+#include <unordered_map>
 #include <vector>
 
 #include "analysis/log/number.hpp"
@@ -40,13 +41,14 @@ constexpr auto keys = std::to_array<Key>({
   {R"(\b(skipped|skips|skip|nans?|infs?|overflows?|overflowed|non.?finite)(\b[^ ]*| (steps|iterations|iters|batches|updates|count|loss|losses))$)", {figure, Field::trouble}},
 
   {R"((^| |\b(train|training|total|global|actor|optim)\.)(g|grad|grads|gradient|total|global).?norm$)", {figure, Field::norm, 1}},
-  {R"(\bgnorm|grad(s|ient|ients)?.?((l|global|total).)?norm[^ ]*$|\bnorm.(of.)?grad\w*$|(^| )norm$|\btotal.norm$)", {figure, Field::norm}},
+  {R"(\bgnorm|grad(s|ient|ients)?.?((l|global|total).)?norm[^ ]*$|\bnorm.(of.)?grad\w*(.global|.total)?$|(^| )norm$|\btotal.norm$)", {figure, Field::norm}},
 
   // The whole loss of a step, then a mean of it, then any part of it.
   {R"((^|(^|train\w*|total|lm|step|batch|current|cur|info|epoch)\W|\b(train|total|step|batch))(loss)(.(step|total|all|train|value|tok))?$)", {figure, Field::loss, 2}},
   {R"(\b(avg|avr|ave|average|mean|running|smooth\w*|ema).(train\w*.)?loss$|\bloss.(epoch|avg|mean)$)", {figure, Field::loss, 1}},
+  {R"(\b(kl|entropy|aux|reg|regularization|z|balanc\w+).?loss$)", {figure, Field::loss, -1}},
   {R"(loss[^ ]*( [^ ]+)?$)", {figure, Field::loss}},
-  {R"((^| |\btrain\w*\.)(l(\.[a-z]+)+|xent|nll|ce|mse|cost|cross.?entropy)$)", {figure, Field::loss, -1}},
+  {R"((^| |\btrain\w*\.)(l\.(g|d|pix|total|percep|gan|rec)\b[^ ]*|xent|nll|ce|mse|cost|cross.?entropy)$)", {figure, Field::loss, -1}},
 
   {R"(\bnum.updates$)", {figure, Field::step}},
   {R"(\b(total|per|warmup|every|num|logging|save|accumulation|micro|data).(steps?|iters?|iterations?|batch|batches|epoch)$)", {unknown}},
@@ -55,8 +57,7 @@ constexpr auto keys = std::to_array<Key>({
   {R"((^| )(it|batch|batch.(idx|id))$)", {figure, Field::tick}},
   {R"((^| |\b(train|training|current|global)\.)(epoch|ep)$)", {figure, Field::epoch}},
   {R"((^| )rank$)", {figure, Field::rank}},
-  // The Hugging Face Trainer's name for it. Beside it, a norm is that of the last step.
-  {R"((^|\.)learning\.rate$)", {figure, Field::one_step}},
+  {R"((^|\.)learning\.rate$)", {figure, Field::rate}},
 });
 // clang-format on
 
@@ -106,8 +107,15 @@ std::string normal_key(std::string_view key) {
 
 Role role_of(const std::string& normal) {
   static const RegexSet set(keys, &Key::pattern);
-  const std::vector<int> rows = set.rows_in(normal);
-  return rows.empty() ? Role{} : keys[rows.front()].role;
+  // Where every line has an outline of its own, the keys still repeat.
+  thread_local std::unordered_map<std::string, Role> known;
+  if (known.size() > 4096) known.clear();
+  const auto [entry, is_new] = known.try_emplace(normal);
+  if (is_new) {
+    if (const std::vector<int> rows = set.rows_in(normal); !rows.empty())
+      entry->second = keys[rows.front()].role;
+  }
+  return entry->second;
 }
 
 std::optional<Role> role_in_record(const std::string& normal) {
@@ -120,8 +128,10 @@ std::optional<Role> role_in_record(const std::string& normal) {
 
 bool is_worth_reading(std::string_view text) {
   static const Regex anything(
-      R"(loss|norm|scal|step|it(er|r)|epoch|nan|inf([^o]|$)|finite|flow|skip|diverg|explod|)"
-      R"(train|trace|json|fp0|conf|0 */ *[0?]|0it|avg|l_|gpu_mem|xent|nll|\bce\b|mse|cost|entropy)");
+      R"(loss|norm|scal|finite|(over|under)flow|skip|diverg|explod|gpu_mem|floatingpoint|traceback|)"
+      R"((^|[^a-z])(is|q)?(nan|inf|infinity)[sx]*($|[^a-z])|#in|\xe2\x88\x9e|0 */ *[0?]|0it |0 avg|)"
+      R"((step|iter\w*|itr|epoch|updates|l_\w+|xent|nll|\bce|mse|cost|entropy)s?[ "':=\[|]+-?0|)"
+      R"(running training|engine config|json = |fp0\w* \.\.|training failed)");
   return anything.is_in(text);
 }
 
@@ -139,14 +149,15 @@ bool speaks_of_trouble(std::string_view text) {
       word("q?nanx*|nans|infs?|isnan|isinf|infinite|infinity|non.?finite|finite|"
            "(over|under)flow[a-z]*|skip[a-z]*|(grad|loss|un)?scal(e|er|ed|ing)|diverg(ed|ing)|"
            "explod[a-z]*|floatingpointerror") +
-      R"(|traceback \(most|0\.#in[df])");
+      R"(|traceback \(most|0\.#in[df]|\xe2\x88\x9e)");
   return trouble.is_in(text);
 }
 
 Statement read_sentence(std::string_view text, Statement known) {
   static const Regex bad(not_finite);
   static const Regex hypothetical(
-      R"(\b(if|will|would|may|might|when|whether|unless|no|without|never|check\w*|enabled?|disabled?|why|how)\b)");
+      R"(\b(if|would|may|might|can|when|whether|unless|never|checking|enabled?|disabled?|why|how)\b[^.]*)" +
+      not_finite + R"(|\b(no|without) (\w+ )?)" + not_finite);
   static const Regex of_loss(R"(loss(es)?($|[^ _a-z]|[ _]($|[^s]|s[^c])))");
   static const Regex of_gradients(R"(grad|backward|overflow)");
   static const Regex of_evaluation(word("val|valid|validation|eval|test"));
@@ -154,6 +165,8 @@ Statement read_sentence(std::string_view text, Statement known) {
       R"(\b(skip(s|ped|ping)?|ignor(e|ed|ing)|discard\w*|dropp(ed|ing)|not (updat|stepp)\w+|zero(ing)? (out )?grad\w*)\b)");
   static const Regex stops(
       R"(\b(stop(s|ped|ping)?|abort\w*|exit\w*|terminat(e|ed|ing)|halt\w*|quit\w*|ending|diverged)\b|\w(error|exception):)");
+  static const Regex many(
+      R"(skip\w* 0|0 (\w+ )?(steps|batches|updates|iter\w*s|times)|0 ?%|in a row|consecutive|\b(all|every|many|rest|remaining|again)\b)");
   static const Regex too_small(R"(scale\w* (is |became |got )?too (small|low))");
 
   Statement said = known;
@@ -167,6 +180,7 @@ Statement read_sentence(std::string_view text, Statement known) {
   read_scale_change(text, said);
   if (!said.bad_loss && !said.bad_gradients && !bad.is_in(text)) return said;
   said.skipped = skips.is_in(text);
+  said.may_be_many = many.is_in(text);
   if (!said.skipped && stops.is_in(text)) {
     said.stopped = said.bad_loss        ? Cause::nonfinite_loss
                    : said.bad_gradients ? Cause::nonfinite_gradients

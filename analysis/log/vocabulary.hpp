@@ -22,6 +22,8 @@ struct Role {
   Kind kind = Kind::unknown;
   Field field = Field::loss;
   int priority = 0;  // Of a line's keys for one field, the first of the highest priority is used.
+
+  [[nodiscard]] bool gives(Field wanted) const { return kind == Kind::figure && field == wanted; }
 };
 
 // The key in lower case, with a dot between the parts of a name and a space between names:
@@ -48,6 +50,7 @@ struct Statement {
   bool bad_loss = false;
   bool bad_gradients = false;
   bool skipped = false;
+  bool may_be_many = false;  // It is not about one step, or not only.
   Cause stopped = Cause::none;
   // Where in the text the scales before and after a change are.
   std::optional<std::size_t> scale_from;

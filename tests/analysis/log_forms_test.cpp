@@ -42,6 +42,13 @@ TEST(ExplainForms, AnyKeyThatNamesATrainingLossCounts) {
       EXPECT_EQ(verdict(start + lines("it {n} " + key + bad, 10, 12)), "nonfinite_loss")
           << key << bad;
   }
+  for (const char* line :
+       {"Steps:  1%| | {n}/999 [00:01<00:09, step_loss={loss}]",
+        "TRAIN Batch 4/{tens} loss {loss} rank 0",
+        "step:{n} - actor/kl_loss:0.1 - actor/pg_loss:{loss}", "epoch {n} - loss - {loss}",
+        "| entropy_loss | 0.5 |\n| loss | {loss} |\n| value_loss | 7 |"}) {
+    EXPECT_EQ(verdict(lines(line, 1, 9)), "healthy") << line;
+  }
   EXPECT_EQ(verdict(lines("Loss at step {n}: {loss}", 1, 9)), "healthy");
   EXPECT_EQ(verdict(lines("| step | {n} |\n| loss | {loss} |", 1, 9)), "healthy");
 }
@@ -66,7 +73,7 @@ TEST(ExplainForms, ReadsTheUsualWaysOfSayingThatAStepWasSkipped) {
        {"WARNING: non-finite gradient, skipping update", "NaN loss detected, skip this batch",
         "Found inf in grads. Optimizer step skipped.",
         "The grad norm is nan. Skipping updating the model.", "loss is nan, ignoring the batch",
-        "found_inf: True"}) {
+        "Inf gradient, will skip this step. No harm done if rare.", "found_inf: True"}) {
     EXPECT_EQ(gist(training + line + "\n" + lines("step {n} loss {loss}", 32, 60)), "healthy 1 NA")
         << line;
   }
@@ -100,7 +107,9 @@ TEST(ExplainForms, ALineAboutTroubleThatWasNotUnderstoodRulesOutHealthyAndIsQuot
        {"Warning: NaN or Inf found in input tensor.", "step 31 objective nan", "overflow!",
         "batch skipped", "Grad scale is small: 1e-26", "step 31 loss 2.0 reward: nan",
         "step 31 loss 2.0 loss_mask nan", "step 31 loss 2.0 num_overflows: 7",
-        "step 31 loss 2.0 (nan)", "Traceback (most recent call last):"}) {
+        "step 31 loss 2.0 (nan)",
+        "Traceback (most recent call last):", "NaN gradients: skipped 50 of the last 60 steps",
+        "step 31 loss 2.0 max_grad_norm inf", "{'train_runtime': 3, 'train_loss': nan}"}) {
     EXPECT_EQ(verdict(training + line), "inconclusive") << line;
     EXPECT_THAT(findings(training + line),
                 HasSubstr(std::string("Line 31 was not understood: ") + line));
@@ -150,7 +159,8 @@ std::vector<std::string> in_every_form(const std::vector<Row>& rows) {
 TEST(ExplainForms, TheSameDataGivesTheSameVerdictInAnyForm) {
   const std::vector<std::pair<std::string, std::function<std::array<double, 2>(int)>>> endings{
       {"healthy 0 NA", [](int n) { return std::array{2 + (1.0 / n), 1.0 + (n % 3)}; }},
-      {"healthy 1 NA", [](int n) { return std::array{2 + (1.0 / n), n == 50 ? NAN : 1.5}; }},
+      {"healthy 1 NA",
+       [](int n) { return std::array{2 + (1.0 / n), n == 50 ? NAN : 1.0 + (n % 3)}; }},
       {"nonfinite_loss 0 NA", [](int) { return std::array<double, 2>{NAN, NAN}; }},
       {"nonfinite_loss 0 NA", [](int) { return std::array<double, 2>{0, NAN}; }},
       {"nonfinite_gradients 30 NA",
@@ -183,6 +193,7 @@ TEST(ExplainForms, LongTablesAndDocumentsAreReadToTheEnd) {
 }
 
 TEST(ExplainForms, RowsThatLoseTheirLossAreNotHealthy) {
+  EXPECT_EQ(verdict("loss\n" + lines("{loss}", 1, 20)), "healthy");
   EXPECT_EQ(verdict("step,loss\n" + lines("{n},{loss}", 1, 20) + lines("{n},", 21, 26)),
             "inconclusive");
   EXPECT_EQ(verdict(training + lines(R"({{"step": {n}, "loss": null}})", 31, 36)), "inconclusive");

@@ -113,9 +113,10 @@ TEST(Explain, ReadsLossesAsScriptsPrintThemAndLeavesOtherLossesAlone) {
         "global step {n} | train/loss {loss}", "total_loss={loss}", "step_loss={loss}"}) {
     EXPECT_EQ(gist(lines(line, 1, 9)), "healthy 0 NA") << line;
   }
-  for (const char* line : {"{{'eval_loss': nan}}", "validation loss nan", "val loss: nan",
-                           "Test set: Average loss: nan", "| valid on 'valid' subset | loss nan",
-                           "{{'train_runtime': 3, 'train_loss': nan}}"}) {
+  for (const char* line :
+       {"{{'eval_loss': nan}}", "validation loss nan", "val loss: nan", "Validation loss is nan",
+        "Test set: Average loss: nan", "| valid on 'valid' subset | loss nan",
+        "{{'train_runtime': 3, 'train_loss': 9.5}}"}) {
     EXPECT_EQ(gist(training + lines(line, 1, 3)), "healthy 0 NA") << line;
   }
 }

@@ -47,6 +47,14 @@ TEST(ExplainVerdict, StallingShowsInCountersLinesAndSamples) {
               "stalling")
         << trouble;
   }
+  EXPECT_EQ(verdict(training + lines("step {n} loss {loss} skipped_steps={n}", 31, 60)),
+            "stalling");
+  EXPECT_EQ(verdict(for_steps(11, 200,
+                              [](int n) {
+                                return (n % 4 == 0 ? "NaN gradients, skipping\n" : "") +
+                                       lines("step {n} loss 2.0{n}", n, n);
+                              })),
+            "stalling");
   // It ends in two bad losses, as it has done many times before.
   EXPECT_EQ(verdict(for_steps(
                 1, 101,
@@ -106,6 +114,13 @@ TEST(ExplainVerdict, AgreesWithTheLiveScalersMessages) {
     EXPECT_EQ(found.run.scale, live.scale) << answer;
     EXPECT_EQ(found.would_stop.value_or(Position{}).step, live.failed_at) << answer;
   }
+}
+
+TEST(ExplainVerdict, OurMessagesNameTheCauseBeforeTheScalerGivesUp) {
+  const int steps = 49 + static_cast<int>(Config{}.patience);
+  const Live live =
+      run_live(steps, [](int n) { return Evidence::of_flag(n > 50, n > 50 ? NAN : 2); });
+  EXPECT_EQ(verdict(live.log), "nonfinite_loss");
 }
 
 TEST(ExplainVerdict, WouldStopIsWhereTheScalerStops) {
@@ -189,7 +204,18 @@ TEST(ExplainVerdict, ALossThatStartsAtZeroCanStillDiverge) {
 }
 
 TEST(ExplainVerdict, ARunThatLearnsNothingIsNotHealthy) {
-  EXPECT_EQ(verdict(training + lines("step {n} loss 0.0 grad_norm 0.0", 31, 35)), "inconclusive");
+  for (const std::string& text :
+       {training + lines("step {n} loss 0.0 grad_norm 0.0", 31, 35),
+        lines("step {n} loss 2.0{n} grad_norm 1.{n}", 11, 30) +
+            lines("step {n} loss 2.0{n} grad_norm 1.3", 31, 50),
+        lines("{{'loss': 2.0{n}, 'learning_rate': 0.0}}", 11, 30),
+        lines("step {n} loss 1.{n}e20", 11, 30), lines("step {n} loss 1e{n}", 1, 5),
+        training + lines("step {n} loss 2.0{n} skipped=1", 31, 40), for_steps(11, 99, [](int n) {
+          return (n % 7 == 0 ? "NaN gradients, skipping\n" : "") + lines("loss {loss}", n, n);
+        })}) {
+    EXPECT_EQ(verdict(text), "inconclusive") << text;
+  }
+  EXPECT_EQ(verdict(lines("step {n} loss {loss} skipped_steps=3", 1, 30)), "healthy");
   EXPECT_EQ(verdict(training + lines("step {n} loss 2.0{n} grad_norm 0.0", 31, 40)),
             "inconclusive");
   EXPECT_EQ(verdict(training + lines("step {n} loss 2.0{n} scale {to}", 31, 40)), "stuck_at_floor");
