@@ -21,6 +21,19 @@ write_log() {
       if (kind == "trainer") line = sprintf("\r 12%%|#2        | %d/9999999 [01:20<13:49,  5.25s/it]\r                                        \r{\047loss\047: %.4f, \047grad_norm\047: %f, \047learning_rate\047: 1.354e-06, \047epoch\047: 0.11}", n, loss, loss / 4)
       if (kind == "script") line = sprintf("step %d loss %.4f", n, loss)
       if (kind == "deepspeed") line = sprintf("[2025-01-01 10:00:00,123] [INFO] [logging.py:96:log_dist] [Rank 0] step=%d, skipped=%d, lr=[9.6e-06], mom=[(0.9, 0.95)]\n[2025-01-01 10:00:00,124] [INFO] [timer.py:199:stop] epoch=0/micro_step=%d/global_step=%d, RunningAvgSamplesPerSec=173.3, CurrSamplesPerSec=173.1, MemAllocated=4.34GB\nsteps: %d loss: %.4f iter time (s): 11.979 samples/sec: 42.077", n, n / 1000, n, n, n, loss)
+      if (kind == "overflows") line = sprintf("[2025-01-01 10:%02d:%02d,123] [INFO] [loss_scaler.py:183:update_scale] [deepspeed] OVERFLOW! Rank 0 Skipping step. Attempted loss scale: 1, reducing to 1", n / 60 % 60, n % 60)
+      if (kind == "csv") line = sprintf("%s%d,%.15f,%.15f,,0.0001,%d", n == 1 ? "epoch,train_loss,grad_norm,val_loss,lr,step\n0" : "", n / 1000, loss, loss / 4, n)
+      if (kind == "json") line = sprintf("%s    {\n      \"epoch\": %.4f,\n      \"grad_norm\": %.15f,\n      \"learning_rate\": 1.354e-06,\n      \"loss\": %.4f,\n      \"step\": %d\n    },", n == 1 ? "{\n  \"log_history\": [\n" : "", n / 1000, loss / 4, loss, n)
+      if (kind == "record") line = sprintf("{\"scalekeeper\": 1, \"step\": %d, \"skipped\": false, \"loss\": %.15f, \"grad_norm\": %.15f, \"loss_scale\": 65536.0, \"state\": \"stable\", \"reason\": null}", n, loss, loss / 4)
+      if (kind == "prose") {
+        split("the model answers that a number is even when two divides it and so we add both sides", words)
+        line = n % 10 ? "Response:" : sprintf("step %d loss %.4f", n, loss)
+        while (n % 10 && length(line) < 200) line = line " " words[1 + int(rand() * 17)]
+      }
+      if (kind == "unique") {
+        for (name = ""; length(name) < 12;) name = name sprintf("%c", 97 + int(rand() * 26))
+        line = sprintf("[2025-01-01 10:00:00] step %d loss %.4f grad_norm %.4f sample /data/images/%s.jpg", n, loss, loss / 4, name)
+      }
       print line
       size += length(line) + 1
     }
@@ -28,7 +41,8 @@ write_log() {
 }
 
 echo "| Log | MB | explain, s | grep, s | Ratio | Memory, MB |"
-for log in megatron:100 megatron:1000 deepspeed:1000 trainer:1000 script:1000; do
+for log in megatron:100 megatron:1000 deepspeed:1000 trainer:1000 script:1000 overflows:1000 \
+  record:1000 csv:1000 json:1000 prose:1000 unique:100; do
   write_log "${log%:*}" "${log#*:}"
   read -r ours memory < <(measure "$tool" explain "$scratch/log")
   read -r theirs _ < <(measure grep -ciE 'overflow|loss' "$scratch/log")
