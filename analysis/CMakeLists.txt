@@ -8,6 +8,7 @@ scalekeeper_library(
   log/explain.cpp
   log/findings.cpp
   log/follower.cpp
+  log/follower_ours.cpp
   log/follower_records.cpp
   log/followers.cpp
   log/json_lines.cpp

@@ -79,8 +79,8 @@ Explanation combine_files(std::vector<Explanation> parts) {
   // A file's launch is the length of the longest chain of files that it replaces.
   std::vector<std::size_t> order(parts.size());
   for (std::size_t i = 0; i < order.size(); ++i) order[i] = i;
-  std::ranges::stable_sort(order, {},
-                           [&](std::size_t i) { return parts[i].run.records.first.step; });
+  std::ranges::sort(order, {},
+                    [&](std::size_t i) { return std::pair(parts[i].run.records.first.step, i); });
   std::vector<std::size_t> launch(parts.size());
   std::vector<bool> is_replaced(parts.size());
   for (std::size_t n = 0; n < order.size(); ++n) {

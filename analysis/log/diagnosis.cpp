@@ -61,7 +61,9 @@ class Diagnosis {
   }
 
   [[nodiscard]] bool has_dynamic_scale() const { return run_.dynamic.value_or(false); }
-  [[nodiscard]] bool diverging() const { return !run_.rises.empty() && !run_.rises.back().end; }
+  [[nodiscard]] bool diverging() const {
+    return (!run_.rises.empty() && !run_.rises.back().end) || run_.warnings.diverging;
+  }
   [[nodiscard]] bool scale_collapsed() const {
     return !run_.own && run_.scale && *run_.scale < lowest_useful_scale;
   }
@@ -155,9 +157,9 @@ class Diagnosis {
         run_.counts_steps &&
         has_recurred(lost, burst_has_gaps() && !open.of_norms ? 0 : open.skips.count))
       return fmt::format("{} of the last {} steps were skipped.", lost.part, lost.whole);
-    if (run_.stalling_warning)
+    if (run_.warnings.stalling)
       return fmt::format("The scaler's stalling warning still stands at {}.",
-                         describe(*run_.stalling_warning));
+                         describe(*run_.warnings.stalling));
     if (counts_lost_steps() || run_.own) return "";
     if (const Share bad = run_.recent.losses.share();
         has_recurred(bad, run_.final_bad_losses.count) && (run_.stride <= 1 || bad.exceeds(4)))
@@ -177,6 +179,13 @@ class Diagnosis {
           {"unread", quote.at,
            fmt::format("Line {} was not understood: {}", quote.at.line, excerpt(quote.text))});
       if (doubt.empty()) doubt = "A line near the end speaks of trouble, and was not understood.";
+    }
+    if (run_.warnings.clipped) {
+      conclude(Verdict::inconclusive,
+               "Steps are applied, but the scaler warns that their gradients were clipped while "
+               "still scaled.",
+               "Unscale the gradients before clipping them.");
+      return;
     }
     if (!doubt.empty()) {
       conclude(Verdict::inconclusive, std::move(doubt), std::string(what_to_log));
@@ -202,6 +211,9 @@ class Diagnosis {
     if (run_.final_bad_losses.count > 0)
       return "The log ends in one loss that is not finite. That may be one bad batch, or the start "
              "of a failure.";
+    if (run_.records.last.step < run_.skips_unlogged_until && run_.skips_unlogged_until > 0)
+      return "The scaler logs only some of the skips in a row, and the log ends before it shows "
+             "that they have stopped.";
     const bool is_harmless = ends_in_harmless_norms();
     if (run_.final_bad_norms > 1 && !is_harmless)
       return "The log ends in gradient norms that are not finite, and does not show whether any "

@@ -30,7 +30,9 @@ enum class Field : std::uint8_t {
   id,   // Tells apart skips that look alike.
   own,  // The version of our own record, or 0 for one of our messages.
   optimizer,
-  stalling,   // Whether our scaler's warning of that name stands.
+  stalling,  // Whether each of these warnings of our scaler stands.
+  diverging,
+  clipped,
   rate,       // The Hugging Face Trainer's learning rate.
   no_loss,    // The loss is null or its cell is empty.
   trouble,    // A counter of skips or NaNs whose exact meaning is unknown.
@@ -39,9 +41,10 @@ enum class Field : std::uint8_t {
 };
 
 inline constexpr auto field_names = std::to_array<std::string_view>(
-    {"loss", "norm",      "tick",     "step", "bar",     "epoch",   "length", "scale",
-     "from", "total",     "recent",   "nans", "floor",   "fp16",    "rank",   "id",
-     "own",  "optimizer", "stalling", "rate", "no_loss", "trouble", "factor", "log_scale"});
+    {"loss",  "norm",    "tick",    "step",      "bar",      "epoch",     "length",
+     "scale", "from",    "total",   "recent",    "nans",     "floor",     "fp16",
+     "rank",  "id",      "own",     "optimizer", "stalling", "diverging", "clipped",
+     "rate",  "no_loss", "trouble", "factor",    "log_scale"});
 
 // What a piece of a line means, besides its fields.
 enum class Meaning : std::uint8_t {
@@ -53,13 +56,14 @@ enum class Meaning : std::uint8_t {
   skip,
   numbered_skip,  // `id` is the step's number, so equal lines are surely one skip.
   skip_detail,    // The scale fell. That is a skip, unless the skip had a line of its own.
+  skip_count,     // Ours: `total` skips since step `tick`, or else in a row. Most had no line.
   scale_set,
   start,  // Of a run, with a dynamic scale or with one unknown.
   dynamic_scale,
   no_dynamic_scale,
   abort,
   config,  // A DeepSpeed JSON config begins.
-  note,    // An origin or a rescue in our own record.
+  note,    // An origin or a rescue, in our own record or messages.
   unread,  // The line speaks of trouble, and was not understood.
 };
 

@@ -88,6 +88,10 @@ void tell_the_end(const Run& run, std::vector<Finding>& findings) {
       text += " The log shows nothing that skipped those steps, so they were applied.";
     findings.push_back({"final_burst", burst.skips.first, std::move(text)});
   }
+  if (const std::optional<Position>& at = run.warnings.diverging)
+    findings.push_back(
+        {"warning", *at,
+         fmt::format("The scaler's diverging warning still stands at {}.", describe(*at))});
   if (run.abort)
     findings.push_back({"abort", run.abort->at,
                         fmt::format("The trainer aborted at {}.", describe(run.abort->at))});

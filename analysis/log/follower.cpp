@@ -17,8 +17,6 @@ constexpr std::uint64_t longest_descent = 34;
 // No framework grows its scale within fewer steps by default.
 constexpr std::uint64_t shortest_window = 16;
 
-constexpr std::size_t notes_kept = 16;
-
 }  // namespace
 
 const double lowest_useful_scale = std::ldexp(1, Policy{}.min_exponent);
@@ -77,6 +75,8 @@ void Follower::take(const Event& event) {
     since_abort_ = 0;
   } else if (event.meaning == Meaning::start) {
     restart(clock_.at(event));
+  } else if (event.meaning == Meaning::skip_count) {
+    take_skip_count(event);
   } else if (event.meaning == Meaning::note) {
     take_note(event);
   } else if (event.meaning == Meaning::unread) {
@@ -84,12 +84,6 @@ void Follower::take(const Event& event) {
   } else {
     take_scale_line(event);
   }
-}
-
-// Our own lines name their step.
-Position Follower::numbered(const Event& event) const {
-  if (!event.has(Field::id)) return clock_.at(event);
-  return {event.line, static_cast<std::uint64_t>(event[Field::id]), event[Field::id]};
 }
 
 void Follower::take_scale_line(const Event& event) {
@@ -101,21 +95,6 @@ void Follower::take_scale_line(const Event& event) {
               tells_of_skip ? event.get(Field::scale) : std::nullopt);
   if (grew) note_applied();
   if (event.has(Field::scale)) set_scale(event[Field::scale], clock_.at(event));
-}
-
-void Follower::take_note(const Event& note) {
-  std::optional<Finding> finding = read_note(note.text, note.line);
-  if (!finding) {
-    take_unread(note);
-    return;
-  }
-  if (run_.notes.size() == notes_kept) run_.notes.pop_back();
-  // The repair ends the trouble that led to it.
-  if (finding->kind == "rescue") {
-    run_.abort.reset();
-    run_.recent.restart();
-  }
-  run_.notes.push_back(std::move(*finding));
 }
 
 void Follower::take_unread(const Event& event) {
@@ -154,6 +133,7 @@ void Follower::take_skip(const Event& skip) {
   Position at = clock_.next_skip(skip);
   if (skip.meaning == Meaning::numbered_skip) {
     at = numbered(skip);
+    note_told(*at.step);
     // Where skips are all that a log shows, they are its clock.
     if (run_.records.count == 0) {
       run_.counts_steps = true;
@@ -167,7 +147,7 @@ void Follower::take_skip(const Event& skip) {
   } else if (grew_back(skip, at)) {
     note_applied();
   }
-  run_.tally.count_line();
+  run_.tally.count_lines(1);
   if (skip.has(Field::loss)) add_bad_losses(at, 1);
   open_skip_ = at;
   if (skip.has(Field::scale)) settle_skip(skip.get(Field::from), skip.get(Field::scale));
@@ -262,7 +242,9 @@ void Follower::restart(const Position& at) {
   end_burst();
   run_.trained = run_.must_fall = false;
   run_.final_bad_norms = run_.final_zero_norms = 0;
-  run_.stalling_warning.reset();
+  run_.warnings = {};
+  run_.skips_unlogged_until = 0;
+  told_ = {};
   run_.recent.restart();
   trouble_ = {};
   copies_.restart();

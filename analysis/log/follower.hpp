@@ -1,6 +1,7 @@
 // Follows a log's events, and works out what the run went through.
 #pragma once
 
+#include <deque>
 #include <span>
 #include <unordered_set>
 
@@ -23,6 +24,9 @@ class Follower {
   void take_skip(const Event& skip);
   void settle_skip(std::optional<double> from, std::optional<double> to);
   void take_scale_line(const Event& event);
+  void take_skip_count(const Event& event);
+  void take_warnings(const Event& record);
+  void note_told(std::uint64_t step);
   void take_note(const Event& note);
   void take_unread(const Event& event);
   void take_record(const Event& record);
@@ -72,7 +76,14 @@ class Follower {
   double last_trouble_count_ = 0;
   bool norm_varies_ = false;
   double last_norm_ = 0;
-  Repeats zero_losses_;
+  InARow zero_losses_;
+
+  // The skips that our scaler's messages have told of.
+  struct Told {
+    std::deque<std::uint64_t> steps;  // The last few.
+    std::uint64_t since = 0;          // The step from which the scaler is counting,
+    std::uint64_t count = 0;          // and those of its count that are counted here.
+  } told_;
 
   std::uint64_t usual_shape_ = 0;
   std::uint64_t other_shape_ = 0;

@@ -74,10 +74,7 @@ void Follower::take_record(const Event& record) {
   if (record.has(Field::rate))
     record[Field::rate] == 0 ? run_.zero_rates.add() : run_.zero_rates.end();
   if (record.has(Field::no_loss)) run_.missing_losses.add();
-  // A line of our record names every warning that stands.
-  if (record.has(Field::stalling) || (record.has(Field::own) && record.has(Field::step)))
-    run_.stalling_warning =
-        record.get(Field::stalling) == 1 ? std::optional(numbered(record)) : std::nullopt;
+  take_warnings(record);
   if (is_stray_loss(record)) return;
   clock_.read(record);
   const Position at = clock_.at(record);

@@ -77,11 +77,19 @@ inline constexpr auto formats = std::to_array<Format>({
   {R"(improved from inf\b)", Meaning::harmless},
   {R"({tick}: {loss}, \S+ avg( loss)?, \S+ rate)"},
 
-  // scalekeeper's messages. What follows the first row's text is read by formats alone.
+  // scalekeeper's messages. The rest of such a line is read by these rows alone.
   {R"(step {id}(, optimizer {optimizer})?: skipped: the loss is {loss})", Meaning::numbered_skip, Cause::none, Field::own, 0},
   {R"(step {id}(, optimizer {optimizer})?: skipped:)", Meaning::numbered_skip, Cause::none, Field::own, 0},
   {R"(step {id}(, optimizer {optimizer})?: stalling:)", Meaning::figures, Cause::none, Field::stalling, 1},
   {R"(step {id}(, optimizer {optimizer})?: recovered: the stalling)", Meaning::figures, Cause::none, Field::stalling, 0},
+  {R"(step {id}(, optimizer {optimizer})?: diverging:)", Meaning::figures, Cause::none, Field::diverging, 1},
+  {R"(step {id}(, optimizer {optimizer})?: recovered: the diverging)", Meaning::figures, Cause::none, Field::diverging, 0},
+  {R"(step {id}(, optimizer {optimizer})?: clipped_while_scaled:)", Meaning::figures, Cause::none, Field::clipped, 1},
+  {R"(step {id}(, optimizer {optimizer})?: recovered: the clipped_while_scaled)", Meaning::figures, Cause::none, Field::clipped, 0},
+  {R"(step {id}: (the \w+ pass (overflowed|made)|an input already|the weight ".*" already|no origin was).*)", Meaning::note},
+  {R"(that makes {total} such skips since step {tick})", Meaning::skip_count},
+  {R"(such skips( in a row)?, and this is number {total})", Meaning::skip_count},
+  {R"(after {total} incurable skip)", Meaning::skip_count},
   {R"(step 0(, optimizer 0)?: (stable: the|searching for|recovered: the|scale_below_one:).*)", Meaning::harmless},
   {R"(scale (lowered|raised) from {from} to {scale})", Meaning::scale_set},
   {R"(scale (kept|held) at {scale})", Meaning::scale_set},
@@ -94,7 +102,9 @@ inline constexpr auto formats = std::to_array<Format>({
 
   // scalekeeper's record. Its other keys are in vocabulary.hpp.
   {R"("scalekeeper": 0, "(origin|rescue).:.*)", Meaning::note},
-  {R"("warnings": \[[^]]*"stalling")", Meaning::figures, Cause::none, Field::stalling, 1},
+  {R"("stalling"[],])", Meaning::figures, Cause::none, Field::stalling},
+  {R"("diverging"[],])", Meaning::figures, Cause::none, Field::diverging},
+  {R"("clipped_while_scaled"[],])", Meaning::figures, Cause::none, Field::clipped},
 
   // Counters in brackets, ESPnet's, and progress bars.
   {R"(\[ {epoch}(/ 0)? \] \[ {tick} / {length} \])"},

@@ -62,7 +62,8 @@ class Reader {
     close_figures();
     if (!has_exact_event_ && !is_own_) read_the_rest();
     share_with_events();
-    std::ranges::stable_sort(layout_.clauses, {}, &Clause::begin);
+    std::ranges::sort(layout_.clauses, {},
+                      [](const Clause& clause) { return std::pair(clause.begin, clause.meaning); });
     find_times();
     return std::move(layout_);
   }
@@ -117,8 +118,7 @@ class Reader {
     const Format& format = *match.format;
     follow_context(match.begin);
     in_summary_ = in_summary_ || format.meaning == Meaning::summary;
-    in_our_message_ = in_our_message_ ||
-                      (!is_own_ && (format.flag == Field::own || format.flag == Field::stalling));
+    in_our_message_ = in_our_message_ || (!is_own_ && format.flag >= Field::own);
     if (format.meaning > Meaning::summary) {
       Clause event{format.meaning, format.cause, match.slots, 0, match.begin};
       events_.push_back(layout_.clauses.size());
@@ -293,8 +293,16 @@ class Reader {
     }
   }
 
-  // The rank that a line names is that of its events too, and so is a record's `at_step`.
+  // The rank that a line names is that of its events too, and so are its step and optimizer.
   void share_with_events() {
+    const auto optimizer = [&](const Clause& clause) {
+      return has(clause.slots, Field::optimizer);
+    };
+    if (const auto named = std::ranges::find_if(layout_.clauses, optimizer);
+        in_our_message_ && named != layout_.clauses.end()) {
+      const Slot slot = *std::ranges::find(named->slots, Field::optimizer, &Slot::field);
+      for (Clause& clause : layout_.clauses) clause.slots.push_back(slot);
+    }
     for (const std::size_t event : events_) {
       std::vector<Slot>& slots = layout_.clauses[event].slots;
       for (const Field field : {Field::rank, Field::id, Field::optimizer}) {

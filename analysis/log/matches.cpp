@@ -48,7 +48,8 @@ std::vector<Match> find_formats(std::string_view lower) {
       from = found.emplace_back(match_of(formats[row], each[row], lower, groups)).end;
     }
   }
-  std::ranges::stable_sort(found, {}, &Match::begin);
+  std::ranges::sort(found, {},
+                    [](const Match& match) { return std::pair(match.begin, match.format); });
   std::vector<Match> apart;
   for (Match& match : found) {
     if (apart.empty() || apart.back().end <= match.begin) apart.push_back(std::move(match));

@@ -39,7 +39,16 @@ std::string excerpt(std::string_view text) {
   return text.size() > longest_quote ? safe + "..." : safe;
 }
 
-std::optional<Finding> read_note(std::string_view line, std::uint64_t number) {
+std::optional<Finding> read_note(const Event& event) {
+  std::string_view line = event.text;
+  const std::uint64_t number = event.line;
+  if (event.has(Field::id)) {
+    const auto step = static_cast<std::uint64_t>(event[Field::id]);
+    line.remove_prefix(std::min(line.find(fmt::format("step {}:", step)), line.size()));
+    const bool is_rescue = line.find("Training goes on, with") != std::string_view::npos;
+    return Finding{
+        is_rescue ? "rescue" : "origin", {number, step, event[Field::id]}, "At " + excerpt(line)};
+  }
   line.remove_prefix(std::min(line.find('{'), line.size()));
   const Json note = Json::parse(line.substr(0, longest_note), nullptr, /*allow_exceptions=*/false);
   if (!note.is_object() || !note.contains("at_step") || !note["at_step"].is_number_unsigned())

@@ -16,7 +16,8 @@ inline constexpr std::size_t longest_quote = 500;
 // Cut to that length, and with control characters escaped.
 std::string excerpt(std::string_view text);
 
-// The origin or rescue in a line of our record. Nothing if the line is damaged.
-std::optional<Finding> read_note(std::string_view line, std::uint64_t number);
+// The origin or rescue in a line of our record, or in one of our messages. Nothing if the line is
+// damaged.
+std::optional<Finding> read_note(const Event& event);
 
 }  // namespace scalekeeper::analysis

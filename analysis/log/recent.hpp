@@ -16,7 +16,7 @@ struct Share {
 };
 
 // Something that happens several times in a row, now and then.
-class Repeats {
+class InARow {
  public:
   void add() { ++count_; }
   void end() {

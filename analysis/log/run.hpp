@@ -68,6 +68,13 @@ struct Quote {
   std::uint64_t records_before = 0;
 };
 
+// Where each of our scaler's warnings was last seen, if it still stands.
+struct Warnings {
+  std::optional<Position> stalling;
+  std::optional<Position> diverging;
+  std::optional<Position> clipped;
+};
+
 struct Plotted {
   Samples scales;
   Samples losses;
@@ -105,14 +112,15 @@ struct Run {
   Span final_bad_losses;
   Burst final_burst;
   std::optional<Abort> abort;
-  std::optional<Position> stalling_warning;  // Our scaler's.
-  std::optional<Quote> unread;               // The last line about trouble that was not understood.
-  bool rising = false;                       // The last few samples are far above their level.
+  Warnings warnings;
+  std::uint64_t skips_unlogged_until = 0;  // Up to this step our scaler may skip without a line.
+  std::optional<Quote> unread;             // The last line about trouble that was not understood.
+  bool rising = false;                     // The last few samples are far above their level.
   bool must_fall = false;  // The counter went back as the loss jumped, as at a new launch.
-  Repeats equal_losses;
-  Repeats equal_norms;
-  Repeats zero_rates;
-  Repeats missing_losses;
+  InARow equal_losses;
+  InARow equal_norms;
+  InARow zero_rates;
+  InARow missing_losses;
   std::uint64_t final_bad_norms = 0;
   std::uint64_t final_zero_norms = 0;
   bool has_fresh_norm = false;  // The last one is finite, above 0, and not the one before it.

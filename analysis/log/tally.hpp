@@ -19,9 +19,9 @@ struct Window {
 
 class Tally {
  public:
-  void count_line() {
-    ++lines_;
-    ++lines_in_window_;
+  void count_lines(std::uint64_t count) {
+    lines_ += count;
+    lines_in_window_ += count;
   }
 
   // A norm that is not finite was a skip only if something guarded the step. Otherwise the step

@@ -26,8 +26,10 @@ constexpr auto keys = std::to_array<Key>({
   {R"(scalekeeper\.skips$)", {figure, Field::total}},
   {R"(scalekeeper\.scale$)", {figure, Field::scale, 1}},
   {R"(scalekeeper\.stalling$)", {figure, Field::stalling}},
+  {R"(scalekeeper\.diverging$)", {figure, Field::diverging}},
+  {R"(scalekeeper\.clipped.while.scaled$)", {figure, Field::clipped}},
   {R"(scalekeeper\.(skipped|scale.below.one)$)", {unrelated}},
-  {R"(scalekeeper\.(diverging|loss.not.finite)$)", {figure, Field::trouble}},
+  {R"(scalekeeper\.loss.not.finite$)", {figure, Field::trouble}},
 
   {R"(\bmin.loss.scale$)", {figure, Field::floor}},
   {R"(\b(val|valid|validation|eval|evaluation|test|testing|dev|cv|heldout)(loss)?\b[^ ]*( \S*(loss|norm)\S*)?$|\b(validation|val|eval|test) (avg|average|mean|total) loss$)", {evaluation}},
@@ -131,7 +133,7 @@ bool is_worth_reading(std::string_view text) {
       R"(loss|norm|scal|finite|(over|under)flow|skip|diverg|explod|gpu_mem|floatingpoint|traceback|)"
       R"((^|[^a-z])(is|q)?(nan|inf|infinity)[sx]*($|[^a-z])|#in|\xe2\x88\x9e|0 */ *[0?]|0it |0 avg|)"
       R"((step|iter\w*|itr|epoch|updates|l_\w+|xent|nll|\bce|mse|cost|entropy)s?[ "':=\[|]+-?0|)"
-      R"(running training|engine config|json = |fp0\w* \.\.|training failed)");
+      R"(running training|engine config|json = |fp0\w* \.\.|training failed|step 0:)");
   return anything.is_in(text);
 }
 

@@ -69,6 +69,10 @@ TEST(ExplainVerdict, ARecordThatEndsUnderTheWarningIsStalling) {
       skipping_one_in(20, 1, 200) +
       record(201, false, 2, R"(, "warnings": ["scale_below_one", "stalling"])");
   EXPECT_EQ(verdict(warned), "stalling");
+  EXPECT_EQ(verdict(warned + record(202, false, 2, R"(, "warnings": ["diverging", "stalling"])")),
+            "diverging");
+  EXPECT_EQ(verdict(warned + record(202, false, 2, R"(, "warnings": ["clipped_while_scaled"])")),
+            "inconclusive");
   EXPECT_EQ(verdict(warned + record(202, false, 2.01)), "healthy");
 }
 
@@ -80,11 +84,14 @@ struct Live {
   double scale = 0;
 };
 
-Live run_live(int steps, const std::function<Evidence(int)>& evidence_at) {
+Live run_live(int steps, const std::function<Evidence(int)>& evidence_at,
+              Severity least = Severity::info) {
   Live live;
   Config config;
   config.on_failure = OnFailure::return_decision;
-  Scaler scaler(config, [&](const Report& report) { live.log += report.message() + "\n"; });
+  Scaler scaler(config, [&](const Report& report) {
+    if (report.severity() >= least) live.log += report.message() + "\n";
+  });
   for (int n = 1; n <= steps && !live.failed_at; ++n) {
     const Decision decision = scaler.step(evidence_at(n));
     if (decision.action == Action::failed) {
@@ -114,6 +121,24 @@ TEST(ExplainVerdict, AgreesWithTheLiveScalersMessages) {
     EXPECT_EQ(found.run.scale, live.scale) << answer;
     EXPECT_EQ(found.would_stop.value_or(Position{}).step, live.failed_at) << answer;
   }
+}
+
+TEST(ExplainVerdict, CountsTheSkipsThatOurWarningsSumUp) {
+  const auto bad_if = [](bool bad) { return Evidence::of_flag(bad, bad ? NAN : 2); };
+  const Live failed = run_live(300, [&](int n) { return bad_if(n > 50); }, Severity::warning);
+  EXPECT_EQ(gist(failed.log), fmt::format("nonfinite_loss {} {}", failed.skips, failed.scale));
+  const std::string raised = failed.log.substr(failed.log.rfind("\nstep "));
+  EXPECT_EQ(explained(failed.log + "TrainingFailed: " + raised.substr(1)).skipped_steps,
+            failed.skips);
+  const Live stalling = run_live(301, [&](int n) { return bad_if(n % 3 == 0); }, Severity::warning);
+  EXPECT_EQ(verdict(stalling.log), "stalling");
+  EXPECT_EQ(explained(stalling.log).skipped_steps, 100U);
+  // The script goes on printing finite losses, while every step is skipped.
+  const std::string third =
+      "step 33: skipped: the gradients are not finite. The run stops after 32 such skips in a row, "
+      "and this is number 3.\n";
+  EXPECT_EQ(verdict(training + third + lines("step {n} loss {loss}", 33, 38)), "inconclusive");
+  EXPECT_EQ(verdict(training + third + lines("step {n} loss {loss}", 33, 99)), "healthy");
 }
 
 TEST(ExplainVerdict, OurMessagesNameTheCauseBeforeTheScalerGivesUp) {
@@ -183,6 +208,15 @@ TEST(ExplainVerdict, OriginsAndRescuesAreReported) {
       AllOf(HasSubstr(
                 R"(origin: The origin of the fault at step 31: It overflows in "block.3".\x1b)"),
             HasSubstr(R"(rescue: At step 31 the scaler moved "block.3", "head" to fp32.)")));
+}
+
+TEST(ExplainVerdict, OriginsAndRescuesInOurMessagesAreReportedToo) {
+  const std::string origin = R"(step 30: The forward pass overflowed in "block.3".)";
+  EXPECT_THAT(findings(training + "WARNING:scalekeeper:" + origin),
+              HasSubstr("origin: At " + origin));
+  const std::string rescued = training + origin + R"( Training goes on, with "block.3" in fp32.)";
+  EXPECT_EQ(gist(rescued), "healthy 0 NA");
+  EXPECT_THAT(findings(rescued), HasSubstr("rescue: At " + origin));
 }
 
 TEST(ExplainVerdict, ANewLaunchIsNoDivergenceButANewEpochHidesNone) {
