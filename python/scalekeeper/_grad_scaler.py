@@ -137,6 +137,8 @@ class GradScaler(Readings, PrivateNames, Joinable):
         """Checks the gradients ahead of `step`. Unless it `must_write`, nobody may read them."""
         tracked = self._track(optimizer)
         stage = self._leftovers.stage(tracked)
+        if stage is Stage.stepped and not self._engine.checked(tracked.number):
+            return tracked  # accelerate unscales for every optimizer, also one that has just stepped.
         if stage is Stage.stepped:
             raise RuntimeError("unscale_() is being called after step(); call update() first")
         if stage is Stage.checked and not self._engine.checked(tracked.number):
@@ -163,7 +165,11 @@ class GradScaler(Readings, PrivateNames, Joinable):
         tracked = self._track(optimizer)
         stage = self._leftovers.stage(tracked)
         if stage is Stage.stepped:
-            raise RuntimeError("step() has already been called since the last update()")
+            raise RuntimeError(
+                "step() has already been called since the last update()"
+                if self._engine.checked(tracked.number)
+                else "step() has already used these gradients, and no backward pass has come since"
+            )
         if stage is Stage.ready and not self._check(optimizer, tracked, must_write=False):
             raise RuntimeError(
                 "none of this optimizer's parameters has a gradient, so a step would train "

@@ -24,7 +24,7 @@ from ._gradients import Gradients
 from ._native import MOST_OPTIMIZERS, Mark, Stage
 from ._optimizer import Stamp, TrackedOptimizer
 from ._reporting import logger
-from .masters import is_served, widen
+from .masters import forget_original, is_served, use_again, widen
 
 # For this many updates, each loss's graph is searched for parameters that no optimizer has claimed.
 SEARCHED_UPDATES = 16
@@ -39,6 +39,7 @@ class History:
     made_by_hand: int = 0
     steps: int = 0
     checks: int = 0  # Its own, in all.
+    followed_backward: bool = False  # A backward pass came before that check.
     # Every backward pass has found its last gradients still there. None until one has looked.
     uncleared: bool | None = None
     hooks: list[Any] = field(default_factory=list)
@@ -196,7 +197,7 @@ class Leftovers:
         # The pass may be another model's, so nothing is touched until it arrives.
         gradients = [weakref.ref(parameter.grad) for parameter in left]
         hook = functools.partial(self._on_arrival, weakref.ref(tracked), gradients)
-        history.hooks += (p.register_hook(hook) for p in left if p.requires_grad)
+        history.hooks += (p.register_hook(hook) for p in tracked.leaves if p.requires_grad)
 
     @never_compiled
     def _on_arrival(self, reference: Any, gradients: list[Any], _: Any) -> None:
@@ -211,9 +212,12 @@ class Leftovers:
         theirs = {id(p.grad) for other in self._sharers(tracked) for p in other.leaves}
         left = [parameter for parameter in left if id(parameter.grad) not in theirs]
         written = [gradient for gradient in written if id(gradient) not in theirs]
+        gradients = written + [parameter.grad for parameter in left]
+        for gradient in gradients if tracked.masters is not None else ():
+            forget_original(gradient)
         if self._stage(tracked) is Stage.interrupted:
             # Some of them may have been applied, and some unscaled. That batch is given up.
-            for gradient in written + [parameter.grad for parameter in left]:
+            for gradient in gradients:
                 gradient.detach().zero_()
         else:
             self._undo_unscaling(tracked, left, written)
@@ -262,9 +266,12 @@ class Leftovers:
     def stage(self, tracked: TrackedOptimizer) -> Stage:
         """The optimizer's stage, which is `ready` again if it has new gradients."""
         self.catch_up()
-        stage = self._stage(tracked)
+        if (stage := self._stage(tracked)) is Stage.ready:
+            return stage
+        # Gradients that have never come with a word from us may be new whenever a step has ended.
+        unannounced = self.captured or not self._histories[tracked].followed_backward
         step_has_ended = stage is Stage.stepped and not self._engine.checked(tracked.number)
-        if stage is not Stage.ready and (step_has_ended or self._has_new_gradients(tracked)):
+        if (step_has_ended and unannounced) or self._has_new_gradients(tracked):
             self.start_afresh(tracked)
             return Stage.ready
         return stage
@@ -311,8 +318,11 @@ class Leftovers:
             else:
                 common = [remaining.pop(id(p)) for p in other.leaves if id(p) in remaining]
                 self._undo_unscaling(other, common)
+                for parameter in common:
+                    use_again(parameter.grad)
         history = self._histories[tracked]
         uncleared, history.uncleared = bool(history.uncleared), None
+        history.followed_backward = self._backward_passes > 0
         history.backward_passes, history.made_by_hand = self._backward_passes, self._made_by_hand
         history.steps, history.checks = self.steps, history.checks + 1
         if self._replayed is not None:

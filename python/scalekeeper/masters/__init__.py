@@ -7,15 +7,18 @@ import torch
 from .._devices import never_compiled
 from .._gradients import mesh_of
 from .places import parameters_of
+from .stand_ins import forget_original, use_again
 from .sums import is_served, widen
 from .weights import Masters
 
 __all__ = [
     "clip_gradients",
+    "forget_original",
     "is_served",
     "leaves_of",
     "masters_of",
     "parameters_of",
+    "use_again",
     "use_master_weights",
     "widen",
 ]

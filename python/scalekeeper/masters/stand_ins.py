@@ -30,6 +30,12 @@ def mark_used(gradient: torch.Tensor) -> None:
         original.versions = original.gradient._version, gradient._version
 
 
+def use_again(gradient: torch.Tensor) -> None:
+    """For a second optimizer that steps by the same gradient."""
+    if (original := vars(gradient).get(KEY)) is not None:
+        original.versions = None
+
+
 def forget_original(gradient: torch.Tensor) -> None:
     vars(gradient).pop(KEY, None)
 

@@ -120,11 +120,12 @@ class Masters:
     def lend_gradients(self, in_fp32: bool) -> Sources:
         """Unless `in_fp32`, fp16 ones are left for the engine to convert in its pass over them."""
         self._sums.end_pass()
+        is_new_step = not self.lent
         self.lent, self._left_to_engine = True, not in_fp32
         sources, buffers, fp16 = {}, self._buffers, torch.float16
         for half, master in zip(self._halves, self._masters, strict=True):
             gradient = half.grad
-            if gradient is not None and gradient.dtype is not fp16:
+            if is_new_step and gradient is not None and gradient.dtype is not fp16:
                 gradient = half.grad = latest_of(gradient, self.replayed)
             if gradient is None:
                 pass
