@@ -77,7 +77,9 @@ bool Scaler::repair() {
 
 void Scaler::reconfigure(const Config& config) {
   require_between_steps(parts_->journal.checked(), "reconfigure");
-  parts_->setup = Setup(config, parts_->setup.sink);
+  Setup setup(config, parts_->setup.sink);
+  setup.find_origin = parts_->setup.find_origin;
+  parts_->setup = std::move(setup);
   adapt(parts_->core, parts_->setup);
 }
 
@@ -94,6 +96,10 @@ void Scaler::adopt(double scale, std::int32_t clean_steps) {
 void Scaler::reset() {
   parts_->core.reset<Msm>(parts_->setup.policy);
   parts_->journal = {};
+}
+
+void Scaler::find_origins_with(OriginFinder finder) {
+  parts_->setup.find_origin = std::move(finder);
 }
 
 std::string Scaler::checkpoint() const { return save(*parts_); }

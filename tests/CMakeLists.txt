@@ -59,6 +59,7 @@ add_tests(
   scaler/config_test.cpp
   scaler/deepspeed_test.cpp
   scaler/measured_test.cpp
+  scaler/origin_test.cpp
   scaler/situations_test.cpp)
 target_link_libraries(scaler_tests PRIVATE nlohmann_json::nlohmann_json)
 register(scaler_tests unit "*")

@@ -50,6 +50,7 @@ float train(std::string_view text, const Run& run) {
   };
   scalekeeper::Scaler scaler(
       {.scaling = run.scaled ? scalekeeper::Scaling::dynamic : scalekeeper::Scaling::none}, print);
+  scaler.find_origins_with([&] { return model.find_origin(); });
 
   for (int step = 1; step <= steps; ++step) {
     if (run.break_forward && step == steps / 3) model.inflate_activations();

@@ -50,9 +50,9 @@ float Model::forward(std::string_view text, std::span<const std::size_t> positio
   }
   embedded_ = stored(embedding.weight(Eigen::all, inputs_).reshaped(context * width, batch));
   hidden_ = stored(stored(hidden.weight) * embedded_).cwiseMax(0);
-  Matrix logits = stored(stored(output.weight) * hidden_);
+  logits_ = stored(stored(output.weight) * hidden_);
 
-  logits.rowwise() -= logits.colwise().maxCoeff().eval();
+  const Matrix logits = logits_.rowwise() - logits_.colwise().maxCoeff().eval();
   error_ = logits.array().exp();
   float loss = 0;
   for (Eigen::Index i = 0; i < batch; ++i) {
@@ -93,6 +93,17 @@ std::vector<scalekeeper::Tensor> Model::gradients() {
     }
   }
   return tensors;
+}
+
+std::optional<scalekeeper::Origin> Model::find_origin() const {
+  std::array<HalfMatrix, 3> outputs{embedded_.cast<Eigen::half>(), hidden_.cast<Eigen::half>(),
+                                    logits_.cast<Eigen::half>()};
+  std::array<scalekeeper::Tensor, 3> named;
+  for (std::size_t layer = 0; layer < named.size(); ++layer) {
+    named[layer] = {outputs[layer].data(), static_cast<std::size_t>(outputs[layer].size()),
+                    scalekeeper::DType::fp16, parameters_[layer].name};
+  }
+  return scalekeeper::first_not_finite(named);
 }
 
 void Model::update(float learning_rate) {

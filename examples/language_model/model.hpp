@@ -4,6 +4,8 @@
 #include <Eigen/Core>
 #include <array>
 #include <cstddef>
+#include <optional>
+#include <scalekeeper/origin.hpp>
 #include <scalekeeper/tensor.hpp>
 #include <span>
 #include <string>
@@ -26,6 +28,8 @@ class Model {
   void backward(float scale);
   // As backward() leaves them, with the fp32 masters that update() reads.
   [[nodiscard]] std::vector<scalekeeper::Tensor> gradients();
+  // The first activation of the last forward pass that is not finite in fp16.
+  [[nodiscard]] std::optional<scalekeeper::Origin> find_origin() const;
   // One step of Adam.
   void update(float learning_rate);
 
@@ -34,11 +38,12 @@ class Model {
 
  private:
   using Matrix = Eigen::MatrixXf;
+  using HalfMatrix = Eigen::Matrix<Eigen::half, Eigen::Dynamic, Eigen::Dynamic>;
 
   struct Parameter {
     std::string name;
     Matrix weight;
-    Eigen::Matrix<Eigen::half, Eigen::Dynamic, Eigen::Dynamic> half_gradient;
+    HalfMatrix half_gradient;
     Matrix gradient;
     Matrix mean;
     Matrix variance;
@@ -53,5 +58,6 @@ class Model {
   std::vector<unsigned char> inputs_;
   Matrix embedded_;
   Matrix hidden_;
+  Matrix logits_;
   Matrix error_;  // The probabilities less the one-hot targets.
 };

@@ -13,5 +13,6 @@ grep -Eq 'Final loss: [01]\.' out || fail "the loss did not fall"
 expect 0 'Final loss' "$bin/language_model" --unscaled
 awk -v gap="$(gap)" 'BEGIN { exit !(gap > 10) }' || fail "unscaled fp16 is only $(gap)% worse"
 
-expect 1 'training failed \(nonfinite_loss\)' "$bin/language_model" --break-forward
+expect 1 'training failed \(nonfinite_loss\).*forward pass overflowed in "hidden"' \
+  "$bin/language_model" --break-forward
 expect 2 'cannot read the text' "$bin/language_model" missing.txt

@@ -73,6 +73,9 @@ class Scaler {
   // As newly constructed.
   void reset();
 
+  // Has the reports of incurable skips, and TrainingFailed, tell where the Inf or NaN arose.
+  void find_origins_with(OriginFinder finder);
+
   // Every counter, as JSON. The config is not part of it: restore() keeps this scaler's.
   [[nodiscard]] std::string checkpoint() const;
   // Throws CheckpointError.
