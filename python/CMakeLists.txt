@@ -13,7 +13,8 @@ find_path(
 # A second argument names the library that has the CUDA code.
 function(extension name)
   nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN scalekeeper
-                      native/engine.cpp native/gradients.cpp native/module.cpp native/torch.cpp)
+                      native/engine.cpp native/gradients.cpp native/module.cpp native/origin.cpp
+                      native/torch.cpp)
   scalekeeper_target(${name})
   target_compile_definitions(${name} PRIVATE SCALEKEEPER_MODULE=${name})
   target_link_libraries(${name} PRIVATE scalekeeper::scalekeeper ${ARGN})

@@ -144,6 +144,7 @@ void bind_values(nb::module_& module) {
       .def_ro("on_gpu", &Verdict::on_gpu)
       .def_ro("folded", &Verdict::folded)
       .def_ro("grad_scale", &Verdict::grad_scale);
+  module.attr("LAG") = Engine::lag;
   module.attr("MOST_OPTIMIZERS") = max_optimizers;
   module.attr("SHARE_BYTES") = sizeof(Share);
   nb::class_<Ranks>(module, "Ranks")

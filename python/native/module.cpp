@@ -8,6 +8,7 @@
 
 #include "python/native/engine.hpp"
 #include "python/native/gradients.hpp"
+#include "python/native/origin.hpp"
 #include "scalekeeper/deepspeed.hpp"
 #include "scalekeeper/engine.hpp"
 
@@ -74,8 +75,8 @@ void bind_errors(nb::module_& module) {
         try {
           std::rethrow_exception(thrown);
         } catch (const TrainingFailed& failure) {
-          const nb::tuple arguments =
-              nb::make_tuple(failure.what(), to_string(failure.cause()), failure.report().step);
+          const nb::tuple arguments = nb::make_tuple(
+              Report(failure.report()), to_string(failure.cause()), failure.report().step);
           PyErr_SetObject(static_cast<PyObject*>(type), arguments.ptr());
         }
       },
@@ -100,4 +101,5 @@ SCALEKEEPER_DEFINE_MODULE(SCALEKEEPER_MODULE) {  // NOLINT(performance-unnecessa
   bind_devices(module);
   bind_gradients(module);
   bind_engine(module);
+  bind_origin(module);
 }

@@ -7,5 +7,15 @@ from ._grad_scaler import GradScaler
 from ._native import CheckpointError
 from ._reporting import StepResult, TrainingFailed
 from .masters import use_master_weights
+from .origin import Origin, keep_in_fp32, locate
 
-__all__ = ["CheckpointError", "GradScaler", "StepResult", "TrainingFailed", "use_master_weights"]
+__all__ = [
+    "CheckpointError",
+    "GradScaler",
+    "Origin",
+    "StepResult",
+    "TrainingFailed",
+    "keep_in_fp32",
+    "locate",
+    "use_master_weights",
+]

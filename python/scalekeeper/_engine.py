@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
@@ -12,6 +12,9 @@ from ._gradients import Gradients
 from ._native import Watched, Writer
 from ._reporting import RecordPath, Reporter, StepResult, TrainingFailed
 from ._topology import Sharing
+
+if TYPE_CHECKING:
+    from .origin._watch import ModelWatch
 
 Result = TypeVar("Result")
 # Beyond this many, values that wait on a device are merged, so that memory stays bounded.
@@ -28,6 +31,7 @@ class Engine(_native.Engine):
         self.reporter = Reporter(record, self.scaled)
         self.keeps_steps = record is not None
         self.waits = False  # Decide on the host even where the GPU could, to hear of it at once.
+        self.model_watch: ModelWatch | None = None
         self._latest = 0  # The optimizer that was checked last.
         self._optimizers = 1  # One more than the highest number.
         self._waiting: dict[Watched, list[torch.Tensor]] = {}
@@ -63,6 +67,8 @@ class Engine(_native.Engine):
         largest_norm: float = math.inf,
     ) -> bool:
         """Measures, gathers, decides and applies. False if no rank has a gradient."""
+        if self.model_watch is not None:
+            self.model_watch.note_sharing(sharing)
         while self._waiting:
             what, values = self._waiting.popitem()
             if outputs is not None:
@@ -92,19 +98,36 @@ class Engine(_native.Engine):
         try:
             return call(*arguments)
         except _native.Failed as failed:
-            failure = TrainingFailed(*failed.args)
-        self.report()
+            report, cause, step = failed.args
+        reports, steps = self._take_news()
+        origin = None if self.model_watch is None else self.model_watch.explain_failure(step)
+        failure = TrainingFailed(self._message_of(report), cause, step, origin)
+        self.reporter.tell(reports, steps, self._message_of)
         fields = {"failed": f"training failed ({failure.cause})", "at_step": failure.step}
         self.reporter.write(dict(fields))
         raise failure
 
     def report(self) -> None:
-        reports, steps = self.take_news()
+        reports, steps = self._take_news()
         if reports or steps:
-            self.reporter.tell(reports, steps)
+            self.reporter.tell(reports, steps, self._message_of)
+
+    def _take_news(self) -> tuple[list[_native.Report], list[_native.StepSummary]]:
+        reports, steps = self.take_news()
+        if self.model_watch is not None:
+            self.model_watch.hear(steps)
+        return reports, steps
+
+    def _message_of(self, report: _native.Report) -> str:
+        if self.model_watch is None or report.severity != "error":
+            return report.message
+        origin = self.model_watch.origin
+        return _native.failure_message(report, None if origin is None else origin.native())
 
     def close(self) -> None:
         """Delivers the reports that are still on their way from a GPU."""
+        if self.model_watch is not None:
+            self.model_watch.close()
         self.flush()
         self.report()
 

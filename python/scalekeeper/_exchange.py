@@ -43,6 +43,7 @@ class Exchange:
     """Buffers for every rank's findings, which the engine reads and writes as they are."""
 
     def __init__(self, groups: Groups, shards: bool, wanted: torch.device) -> None:
+        self.groups = groups
         self.device = device_for(groups[0], wanted)
         counts = [1]
         for group in groups:

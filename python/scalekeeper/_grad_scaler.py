@@ -25,6 +25,7 @@ from ._scale import ScaleTensors
 from ._settings import configured, growth_setting, load_state, state_of
 from ._topology import Topology, is_distributed
 from .masters import clip_gradients
+from .origin._watch import ModelWatch, warn_of_missing_model
 
 CommHook = Callable[[Any, GradBucket], torch.futures.Future[torch.Tensor]]
 
@@ -40,7 +41,10 @@ class GradScaler(Readings, PrivateNames, Joinable):
         patience: Skips that no scale can cure, before `TrainingFailed` is raised.
         min_scale, max_scale: Bounds of the scale, 2**-16 and 2**32 by default.
         guard: Check, skip and report without scaling, for bf16 and fp32.
-        model: Gives reports the parameters' names, and under DDP or FSDP the process group.
+        model: Has reports tell where an Inf or NaN arose, and keeps bad batches out of the running
+            statistics. Under DDP or FSDP it gives the process group.
+        replay: May call the model again on a bad batch, to locate a fault that does not recur.
+        rescue: Moves the modules that overflow to fp32, and trains on. It implies `replay`.
         process_group: The ranks that train one model. False: only this one.
         sharded: Each rank has a part of the gradients in plain tensors, as a pipeline stage has.
         record: A JSON Lines file to which each step is appended, for `scalekeeper explain`.
@@ -62,6 +66,8 @@ class GradScaler(Readings, PrivateNames, Joinable):
         hysteresis: int | None = None,
         guard: bool = False,
         model: torch.nn.Module | None = None,
+        replay: bool = False,
+        rescue: bool = False,
         process_group: "dist.ProcessGroup | Literal[False] | None" = None,
         sharded: bool = False,
         record: RecordPath = None,
@@ -69,6 +75,10 @@ class GradScaler(Readings, PrivateNames, Joinable):
         Joinable.__init__(self)
         if not isinstance(device, str | torch.device | None):
             raise TypeError(f"device is {device!r}, but must be a name such as 'cuda' or 'cpu'")
+        if model is None and (replay or rescue):
+            raise ValueError(
+                f"{'rescue' if rescue else 'replay'}=True needs the model; pass model="
+            )
         self._device = torch.device(device or "cuda").type
         self._enabled = enabled
         if enabled and not guard and self._device == "cuda" and not torch.cuda.is_available():
@@ -96,7 +106,10 @@ class GradScaler(Readings, PrivateNames, Joinable):
         self._joins = Joins(self, self._topology.ddp_modules() if self._enabled else [])
         self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, TrackedOptimizer]()
         self._loss_device = HOST
+        self._stored_fp32_modules: list[str] = []  # From a checkpoint, while there is no model.
         weakref.finalize(self, self._engine.close)
+        if model is not None and self._enabled:
+            ModelWatch(model, self._engine, self._repair, replay=replay, rescue=rescue).attach()
 
     # The training step.
 
@@ -116,7 +129,9 @@ class GradScaler(Readings, PrivateNames, Joinable):
         if engine.in_step:
             stages = [engine.stage(tracked.number) for tracked in self._optimizers.values()]
             if Stage.interrupted in stages:  # The other ranks will have called update().
-                self._move_scale(engine.update)
+                self._end_step()
+        if engine.model_watch is not None:
+            engine.model_watch.note_loss(loss)
         if loss.numel() == 1 and loss.is_floating_point():
             engine.watch(loss)
         self._loss_device = loss.device
@@ -184,10 +199,20 @@ class GradScaler(Readings, PrivateNames, Joinable):
         if not self._enabled:
             return
         if self._engine.in_step:
-            self._move_scale(self._engine.update)
+            self._end_step()
         elif new_scale is None and self.state != "failed":
             raise RuntimeError("update() was called, but neither step() nor unscale_() was")
         self._set_scale(new_scale)
+
+    def _end_step(self) -> None:
+        self._move_scale(self._engine.update)
+        if self._engine.model_watch is not None:
+            self._engine.model_watch.end_step()
+
+    def _repair(self) -> bool:
+        accepted: list[bool] = []
+        self._move_scale(lambda: accepted.append(self._engine.repair()))
+        return accepted[0]
 
     def _set_scale(self, scale: float | torch.Tensor | None) -> None:
         if scale is not None and self._enabled:
@@ -230,7 +255,9 @@ class GradScaler(Readings, PrivateNames, Joinable):
         **options: Any,
     ) -> bool:
         if self._engine.checked(tracked.number):  # An exception has kept update() from coming.
-            self._move_scale(self._engine.update)
+            self._end_step()
+        if self._engine.model_watch is not None:
+            self._engine.model_watch.begin_check()
         if tracked.masters is not None:
             tracked.masters.replayed = self._leftovers.captured
         topology = None if self._joins.under_way else self._topology
@@ -272,6 +299,14 @@ class GradScaler(Readings, PrivateNames, Joinable):
     def reset(self) -> None:
         """As newly constructed. This is the way out of `failed`."""
         self._move_scale(self._engine.reset)
+        if self._engine.model_watch is not None:
+            self._engine.model_watch.restart([])
+
+    @property
+    def fp32_modules(self) -> list[str]:
+        """The names of the modules that `rescue=True` has moved to fp32."""
+        watch = self._engine.model_watch
+        return list(self._stored_fp32_modules if watch is None else watch.fp32_modules)
 
     @property
     def patience(self) -> int:
@@ -312,12 +347,23 @@ class GradScaler(Readings, PrivateNames, Joinable):
 
     def state_dict(self) -> dict[str, Any]:
         """Plain types only. It has PyTorch's keys too, so PyTorch's scaler can load it."""
-        return state_of(self._read(), self._settings) if self._enabled else {}
+        if not self._enabled:
+            return {}
+        state = state_of(self._read(), self._settings)
+        return state | {"fp32_modules": self.fp32_modules} if self.fp32_modules else state
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Takes ours or PyTorch's. As with PyTorch, stored growth settings replace this one's."""
-        if self._enabled:
-            self._move_scale(load_state, self._engine, self._settings, state_dict)
+        if not self._enabled:
+            return
+        watch, names = self._engine.model_watch, list(state_dict.get("fp32_modules", ()))
+        regions = [] if watch is None else watch.resolve(names)
+        self._move_scale(load_state, self._engine, self._settings, state_dict)
+        if watch is not None:
+            watch.restart(regions)
+        elif names != self._stored_fp32_modules:
+            self._stored_fp32_modules = names
+            warn_of_missing_model(names)
 
     def __getstate__(self) -> dict[str, Any]:
         arguments = {**self._settings, **self._options}
@@ -328,6 +374,7 @@ class GradScaler(Readings, PrivateNames, Joinable):
         GradScaler.__init__(self, **state["arguments"])
         if "ranks" in state:
             self._topology.take_facts(state["ranks"])
+        self._stored_fp32_modules = state["state"].get("fp32_modules", [])
         self.load_state_dict(state["state"])
 
     # DDP.

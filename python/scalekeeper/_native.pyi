@@ -5,6 +5,7 @@ from typing import Any, overload
 import torch
 
 EMULATED: bool
+LAG: int
 MOST_OPTIMIZERS: int
 SHARE_BYTES: int
 WARNINGS: tuple[str, ...]
@@ -82,6 +83,44 @@ class Decision:
 class Report:
     severity: str
     message: str
+
+class Origin:
+    class Phase(enum.Enum):
+        forward = 0
+        backward = 1
+
+    class Kind(enum.Enum):
+        overflow = 0
+        invalid = 1
+        input = 2
+        weight = 3
+
+    class Rescue(enum.Enum):
+        unavailable = 0
+        possible = 1
+        tried = 2
+
+    class DType(enum.Enum):
+        fp16 = 0
+        bf16 = 1
+        fp32 = 2
+
+    module: str | None
+    operation: str
+    source: str
+    tensor: str
+    phase: Phase
+    kind: Kind
+    dtype: DType
+    magnitude: float | None
+    rank: int | None
+    rescue: Rescue
+    message: str
+    advice: str
+
+def failure_message(failure: Report, found: Origin | None, /) -> str: ...
+def search_message(step: int, found: Origin | None, replayed: bool, /) -> str: ...
+def rescue_message(step: int, origin: Origin, modules: list[str], /) -> str: ...
 
 class StepSummary:
     step: int

@@ -4,12 +4,17 @@ import json
 import logging
 import math
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from . import _native
+
+if TYPE_CHECKING:
+    from .origin import Origin
 
 logger = logging.getLogger("scalekeeper")
 LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
@@ -17,10 +22,14 @@ RecordPath = str | os.PathLike[str] | None
 
 
 class TrainingFailed(RuntimeError):
-    """No loss scale can help. Every later step raises it again, until `reset()`."""
+    """No loss scale can help. Every later step raises it again, until `reset()`.
 
-    def __init__(self, message: str, cause: str, step: int) -> None:
-        super().__init__(message, cause, step)
+    Given `model=`, `origin` tells where the Inf or NaN arose, if that was found.
+    """
+
+    def __init__(self, message: str, cause: str, step: int, origin: "Origin | None" = None) -> None:
+        super().__init__(message, cause, step, origin)
+        self.origin = origin
         self.cause = cause
         self.step = step
 
@@ -68,7 +77,12 @@ class Reporter:
         self._scaled = scaled
         self._record_failed = False
 
-    def tell(self, reports: list[_native.Report], steps: list[_native.StepSummary]) -> None:
+    def tell(
+        self,
+        reports: list[_native.Report],
+        steps: list[_native.StepSummary],
+        message_of: Callable[[_native.Report], str],
+    ) -> None:
         if not self.is_logging_rank:
             return
         for step in steps if self.record is not None else ():
@@ -76,8 +90,11 @@ class Reporter:
                 self.write(self._fields_of(step))
         for report in reports:
             if logger.isEnabledFor(level := LEVELS[report.severity]):
-                prefix = f"rank {global_rank()}: " if self.names_rank else ""
-                logger.log(level, "%s%s", prefix, report.message)
+                self.say(level, message_of(report))
+
+    def say(self, level: int, message: str) -> None:
+        if self.is_logging_rank:
+            logger.log(level, "%s%s", f"rank {global_rank()}: " if self.names_rank else "", message)
 
     def _fields_of(self, step: _native.StepSummary) -> dict[str, object]:
         result = StepResult.of(step.decision, step.optimizer)

@@ -92,6 +92,7 @@ class Topology:
         model: torch.nn.Module | None,
         process_group: "dist.ProcessGroup | Literal[False] | None",
         sharded: bool,
+        warns: bool = True,
     ) -> None:
         self.model = model
         self._process_group = process_group
@@ -101,7 +102,7 @@ class Topology:
         self._sharded = sharded
         # Of all the optimizers so far. They share a scale, so they share the ranks too.
         self.meshes: set[Any] = set()
-        self._warned = False
+        self._warned = not warns
 
     def facts(self) -> dict[str, Any]:
         """The groups as plain values, since they cannot be copied or pickled."""

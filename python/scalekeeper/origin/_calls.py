@@ -1,0 +1,116 @@
+"""Keeps the outermost calls of a model's modules, so that they can be made again."""
+
+import contextlib
+import sys
+from collections import deque
+from collections.abc import Container
+from types import FrameType
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from ._modules import REPLICATORS
+from ._state import RandomState
+from ._tensors import faults_in, measurable
+
+DEVICES = ("cpu", "cuda")
+MAX_CALLS = 256  # In one step. The latest are kept.
+
+
+def _for_replay(module: nn.Module) -> nn.Module:
+    """Without DDP, which would expect a reduction, and without torch.compile."""
+    key = "module" if isinstance(module, REPLICATORS) else "_orig_mod"
+    inner = module._modules.get(key)
+    return module if inner is None else _for_replay(inner)
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.detach().clone().requires_grad_(tensor.requires_grad)
+
+
+class ModelCall:
+    """The arguments are copied, since the model or the data loader may write to them."""
+
+    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.called = module
+        self._arguments = tree_map_only(torch.Tensor, _copy, (args, kwargs))
+        self._random_state = RandomState()
+        self._training = module.training
+        self._autocast = {
+            device: torch.get_autocast_dtype(device)
+            for device in DEVICES
+            if torch.is_autocast_enabled(device)
+        }
+
+    def has_computed_input(self) -> bool:
+        return any(getattr(each, "requires_grad", False) for each in tree_leaves(self._arguments))
+
+    def has_bad_input(self) -> bool:
+        found = (faults_in(each) for each in measurable(tree_leaves(self._arguments)))
+        return any(faults is not None and not faults.only_negative_inf for faults in found)
+
+    def repeat(self) -> Any:
+        module = _for_replay(self.called)
+        args, kwargs = tree_map_only(torch.Tensor, torch.clone, self._arguments)
+        with contextlib.ExitStack() as stack:
+            if self.called.training != self._training:
+                for each in module.modules():
+                    stack.callback(setattr, each, "training", each.training)
+                    each.training = self._training
+            for device in DEVICES:
+                if device in self._autocast or torch.is_autocast_enabled(device):
+                    dtype = self._autocast.get(device)
+                    stack.enter_context(torch.autocast(device, dtype, dtype is not None))
+            self._random_state.restore()
+            return module(*args, **kwargs)
+
+
+def _callers(module: nn.Module, members: Container[int]) -> tuple[set[int], bool]:
+    """The other members that are being called, and whether one's replay would repeat this call.
+
+    A wrapper's would not. Nor would that of a module whose call was redirected from `forward`, as
+    Lightning's is to `training_step`.
+    """
+    called: set[int] = set()
+    in_forward: set[int] = set()
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None:
+        name = frame.f_code.co_name
+        if name == "_call_impl" or name.strip("_").startswith("forward"):
+            caller: Any = frame.f_locals.get("self")
+            if caller is not module and id(caller) in members:
+                if name == "_call_impl":
+                    if id(caller) in in_forward and _for_replay(caller) is caller:
+                        return called, True
+                    called.add(id(caller))
+                else:
+                    in_forward.add(id(caller))
+        frame = frame.f_back
+    return called, False
+
+
+class Calls:
+    def __init__(self) -> None:
+        self._calls: deque[ModelCall] = deque(maxlen=MAX_CALLS)
+
+    def note(
+        self,
+        module: nn.Module,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        members: Container[int],
+    ) -> None:
+        """From a hook that all of `members` have."""
+        called, covered = _callers(module, members)
+        if covered:
+            return
+        if self._calls and id(self._calls[-1].called) in called:
+            self._calls.pop()
+        self._calls.append(ModelCall(module, args, kwargs))
+
+    def take(self) -> list[ModelCall]:
+        calls = list(self._calls)
+        self._calls.clear()
+        return calls

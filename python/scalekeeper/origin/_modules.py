@@ -1,0 +1,75 @@
+"""Names a model's modules alike, however the model is wrapped."""
+
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+# The attributes under which torch.compile, checkpoint_wrapper and FSDP hold what they wrap.
+WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
+REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+
+
+def require_module(model: object) -> None:
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model is a {type(model).__name__}, but must be a torch.nn.Module")
+
+
+def inside_wrapper(module: nn.Module) -> nn.Module | None:
+    """What `module` wraps, if it is no more than a wrapper."""
+    keys = ("module",) if isinstance(module, REPLICATORS) else WRAPPED
+    return next((module._modules[key] for key in keys if key in module._modules), None)
+
+
+def unwrapped(module: nn.Module) -> nn.Module:
+    while (inner := inside_wrapper(module)) is not None:
+        module = inner
+    return module
+
+
+def join(parent: str, child: str) -> str:
+    return f"{parent}.{child}" if parent else child
+
+
+def parent_of(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def is_within(name: str, region: str) -> bool:
+    return not region or name == region or name.startswith(region + ".")
+
+
+def named_modules(model: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    """Outermost first. A wrapper has the name of what it wraps, and a shared module has several."""
+    yield name, model
+    inner = inside_wrapper(model)
+    for key, child in model._modules.items():
+        if child is not None:
+            yield from named_modules(child, name if child is inner else join(name, key))
+
+
+def names_by_id(model: nn.Module) -> dict[int, str]:
+    return {id(module): name for name, module in reversed(list(named_modules(model)))}
+
+
+def entrances(model: nn.Module) -> list[nn.Module]:
+    """Where a forward pass may begin: at the model or, if it is never called, at its children."""
+    found = [model]
+    while (inner := inside_wrapper(found[-1])) is not None:
+        found.append(inner)
+    pending = list(found[-1].children())
+    while pending:
+        child = pending.pop()
+        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+            pending.extend(child.children())
+        else:
+            found.append(child)
+    return found
+
+
+def sharded_modules(model: nn.Module) -> list[Any]:
+    """Those that FSDP2 manages."""
+    homes = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")
+    kinds = tuple(filter(None, (getattr(sys.modules.get(h), "FSDPModule", None) for h in homes)))
+    return [module for module in model.modules() if isinstance(module, kinds)]

@@ -1,0 +1,150 @@
+"""A bad step leaves the running statistics as they were."""
+
+import copy
+
+import pytest
+import torch
+from helpers import DEVICE, NAN, needs_device, no_waiting, step_on
+from origin_models import loss_of, network, on_cpu_and, skips, train
+from scalekeeper import GradScaler, TrainingFailed
+from torch import nn
+
+on_devices = on_cpu_and(pytest.mark.gpu)
+
+
+class Average(nn.Module):
+    """Keeps statistics of its own, in place or in a new tensor each time."""
+
+    def __init__(self, rows=1, in_place=True):
+        super().__init__()
+        self.register_buffer("mean", torch.zeros(rows, 16))
+        self.register_buffer("mask", torch.full((4,), -torch.inf))
+        self.in_place = in_place
+
+    def forward(self, x):
+        update = self.mean.lerp_ if self.in_place else self.mean.lerp
+        self.mean = update(x.detach().float().mean(0), 0.1)
+        return x
+
+
+def batch_norm():
+    return nn.BatchNorm1d(16)
+
+
+def statistics(model):
+    return {name: buffer.clone() for name, buffer in model.named_buffers()}
+
+
+def assert_same(left, right):
+    torch.testing.assert_close(left, right, rtol=0, atol=0)
+
+
+def started(middle, device="cpu", wrap=lambda model: model):
+    model = network(middle, device)
+    scaler = GradScaler(device, model=model)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=device == DEVICE)
+    model = wrap(model)
+    train(model, scaler, 10, optimizer=optimizer)
+    return model, scaler, optimizer
+
+
+@on_devices
+@pytest.mark.parametrize(
+    "middle", [batch_norm, Average, lambda: Average(in_place=False), lambda: Average(rows=5000)]
+)
+def test_a_bad_batch_leaves_them_and_a_good_one_moves_them(middle, device):
+    model, scaler, optimizer = started(middle, device)
+    before = statistics(model)
+    step_on(scaler, optimizer, loss_of(model, factor=1e6))
+    assert_same(statistics(model), before)
+    step_on(scaler, optimizer, loss_of(model))
+    assert not next(model.buffers()).equal(next(iter(before.values())))
+
+
+@on_devices
+def test_a_bad_loss_alone_or_bad_statistics_alone_are_enough(device):
+    model, scaler, optimizer = started(lambda: nn.Sequential(batch_norm(), batch_norm()), device)
+    before = statistics(model)
+    step_on(scaler, optimizer, loss_of(model) * NAN)
+    assert_same(statistics(model), before)
+    loss = loss_of(model)
+    model.middle[1].running_var.data[0] = torch.inf
+    step_on(scaler, optimizer, loss)
+    assert_same(statistics(model), before)
+
+
+@on_devices
+def test_a_routine_overflow_leaves_them_as_pytorch_does(device):
+    model, scaler, optimizer = started(batch_norm, device)
+    reference, skipped = copy.deepcopy(model), skips(scaler)
+    loss_of(reference)
+    step_on(scaler, optimizer, loss_of(model) * 1e12)
+    assert skips(scaler) == skipped + 1
+    assert_same(statistics(model), statistics(reference))
+
+
+def test_the_step_starts_at_its_first_micro_batch():
+    model, scaler, optimizer = started(batch_norm)
+    before = statistics(model)
+    for factor in (1, NAN, 1):
+        scaler.scale(loss_of(model, factor=factor)).backward()
+    scaler.step(optimizer)
+    scaler.update()
+    assert_same(statistics(model), before)
+
+
+def test_what_the_user_changes_between_steps_stays():
+    model, scaler, optimizer = started(batch_norm)
+    loss_of(model.eval())
+    model.train().load_state_dict(network(batch_norm).state_dict())
+    before = statistics(model)
+    step_on(scaler, optimizer, loss_of(model, factor=NAN))
+    assert_same(statistics(model), before)
+
+
+def test_a_model_that_is_converted_after_the_scaler_was_made():
+    model = network(batch_norm)
+    scaler = GradScaler("cpu", model=model)
+    before = statistics(model.double())
+    train(model, scaler, 1, lambda step: NAN)
+    assert_same(statistics(model), before)
+
+
+def test_a_compiled_model():
+    model, scaler, optimizer = started(
+        batch_norm, wrap=lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)
+    )
+    before = statistics(model)
+    step_on(scaler, optimizer, loss_of(model, factor=NAN))
+    assert_same(statistics(model), before)
+    torch.compiler.reset()
+
+
+def test_the_step_that_fails_leaves_them_too():
+    model, scaler, optimizer = started(batch_norm)
+    before = statistics(model)
+    with pytest.raises(TrainingFailed):
+        train(model, scaler, 200, lambda step: NAN, optimizer)
+    assert_same(statistics(model), before)
+
+
+def test_a_graph_that_outlives_the_step_is_not_spoiled():
+    model, scaler, optimizer = started(batch_norm)
+    optimizer.zero_grad()
+    loss = loss_of(model, factor=NAN)
+    scaler.scale(loss).backward(retain_graph=True)
+    scaler.step(optimizer)
+    scaler.update()
+    assert torch.autograd.grad(loss, model.middle.weight)[0].isnan().all()
+
+
+@pytest.mark.gpu
+@needs_device
+def test_the_host_does_not_wait():
+    model, scaler, optimizer = started(batch_norm, DEVICE)
+    x, before = torch.full((32, 8), NAN, device=DEVICE), statistics(model)
+    with no_waiting():
+        with torch.autocast(DEVICE, torch.float16):
+            loss = model(x).float().mean()
+        step_on(scaler, optimizer, loss)
+    assert_same(statistics(model), before)
