@@ -32,7 +32,7 @@ void test_one(Bytes input) {
     require(std::ranges::count(svg, '<') == std::ranges::count(svg, '>'),
             "text stays text in the plot");
 
-    const analysis::Explanation as_two_ranks = combine_files({found, found});
+    const analysis::Explanation as_two_ranks = analysis::combine_files({found, found});
     require(
         as_two_ranks.verdict == found.verdict && as_two_ranks.skipped_steps == found.skipped_steps,
         "a second rank that says the same changes nothing");

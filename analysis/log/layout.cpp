@@ -41,6 +41,7 @@ std::uint64_t shape_of(const Pair& loss) {
 struct Figures {
   Clause clause;
   std::vector<const Pair*> pairs;
+  bool has_loss = false;
 };
 
 class Reader {
@@ -150,11 +151,12 @@ class Reader {
     } else if (pair.role.kind == Role::Kind::figure) {
       // The keys start over. Those of "loss_1" and "loss_2" only seem to.
       const std::string_view name = outline_.substr(pair.begin, pair.value.begin - pair.begin);
-      const bool repeats = !is_row_ && best_for(Field::loss) != nullptr &&
+      const bool repeats = !is_row_ && figures_.has_loss &&
                            figures_.pairs.front()->key == pair.key &&
                            name.find('0') == std::string_view::npos;
       if (repeats) close_figures();
       figures_.pairs.push_back(&pair);
+      figures_.has_loss = figures_.has_loss || pair.role.field == Field::loss;
     }
   }
 
@@ -178,7 +180,7 @@ class Reader {
   }
 
   void close_figures() {
-    const bool of_a_step = best_for(Field::loss) != nullptr || best_for(Field::norm) != nullptr;
+    const bool of_a_step = figures_.has_loss || best_for(Field::norm) != nullptr;
     std::array<const Pair*, field_names.size()> best{};
     for (const Pair* pair : figures_.pairs) {
       const Field field = pair->role.field;

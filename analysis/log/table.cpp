@@ -72,9 +72,7 @@ std::optional<Table> Table::from_header(std::string_view outline) {
     if (outline.find(separator) == nowhere && !is_one_name) continue;
     std::vector<std::string_view> names = cells_of(outline, separator);
     if (separator == ' ') join_names(names);
-    Table table;
-    table.header_ = outline;
-    table.separator_ = separator;
+    std::vector<Pair> columns;
     bool is_yolo = false;
     for (std::string_view name : names) {
       // Weights & Biases puts the run's name first.
@@ -86,27 +84,30 @@ std::optional<Table> Table::from_header(std::string_view outline) {
       is_yolo = is_yolo || key == "gpu.mem";
       if (is_yolo && part_of_loss.is_in(key)) key += ".loss";
       const Role role = role_of(key);
-      table.columns_.push_back({std::move(key), role, 0, {}});
+      columns.push_back({std::move(key), role, 0, {}});
     }
-    const bool has_figures = std::ranges::any_of(table.columns_, [](const Pair& column) {
+    const bool has_figures = std::ranges::any_of(columns, [](const Pair& column) {
       return column.role.gives(Field::loss) || column.role.gives(Field::norm);
     });
-    if (has_figures && (separator != ' ' || std::ranges::any_of(table.columns_, is_counter)))
-      return table;
+    if (!has_figures || (separator == ' ' && std::ranges::none_of(columns, is_counter))) continue;
+    Table table;
+    table.shared_ =
+        std::make_shared<Columns>(Columns{std::string(outline), separator, std::move(columns)});
+    return table;
   }
   return std::nullopt;
 }
 
 std::optional<std::vector<Pair>> Table::read_row(std::string_view lower) const {
-  const std::vector<std::string_view> cells = cells_of(lower, separator_);
+  const auto& [header, separator, columns] = *shared_;
+  const std::vector<std::string_view> cells = cells_of(lower, separator);
   // Where blanks separate, an empty cell would shift all that follow it.
-  if (cells.size() <
-      (separator_ == ' ' ? columns_.size() : std::min<std::size_t>(columns_.size(), 2)))
+  if (cells.size() < (separator == ' ' ? columns.size() : std::min<std::size_t>(columns.size(), 2)))
     return std::nullopt;
   std::vector<Pair> row;
   bool has_a_figure = false;
-  for (std::size_t i = 0; i < std::min(cells.size(), columns_.size()); ++i) {
-    const Pair& column = columns_[i];
+  for (std::size_t i = 0; i < std::min(cells.size(), columns.size()); ++i) {
+    const Pair& column = columns[i];
     const std::optional<Value> value = value_in(lower, cells[i], column);
     const bool is_figure = column.role.kind == Role::Kind::figure;
     if (!value && is_figure) return std::nullopt;

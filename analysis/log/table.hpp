@@ -2,6 +2,7 @@
 // Lines here are outlines: each run of digits is one 0.
 #pragma once
 
+#include <memory>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -19,12 +20,19 @@ class Table {
   // The cells of a row in lower case, each with its column's name. Nothing if it is not a row.
   [[nodiscard]] std::optional<std::vector<Pair>> read_row(std::string_view lower) const;
 
-  bool operator==(const Table& other) const { return header_ == other.header_; }
+  bool operator==(const Table& other) const {
+    return shared_ == other.shared_ || shared_->header == other.shared_->header;
+  }
 
  private:
-  std::string header_;
-  char separator_ = ' ';
-  std::vector<Pair> columns_;
+  struct Columns {
+    std::string header;
+    char separator;
+    std::vector<Pair> all;
+  };
+
+  // A table can have thousands of columns, and is often copied.
+  std::shared_ptr<const Columns> shared_;
 };
 
 }  // namespace scalekeeper::analysis

@@ -8,13 +8,8 @@ namespace scalekeeper::analysis {
 namespace {
 
 TEST(ExplainForms, GivesEachOtherTrainersLogItsAnswer) {
-  std::istringstream table(read_data("logs/more/expected.tsv"));
-  int count = 0;
-  for (std::string row; std::getline(table, row);) {
-    std::array<std::string, 4> cells;
-    std::istringstream(row) >> cells[0] >> cells[1] >> cells[2] >> cells[3];
-    const auto& [file, verdicts, skipped, scale] = cells;
-    if (file == "file") continue;
+  EXPECT_EQ(answers_in("logs/more").size(), 29U);
+  for (const auto& [file, verdicts, skipped, scale] : answers_in("logs/more")) {
     const std::string log = read_data("logs/more/" + file);
     for (const std::string& text :
          {log, "\xef\xbb\xbf" + boost::replace_all_copy(log, "\n", "\r\n"),
@@ -24,9 +19,7 @@ TEST(ExplainForms, GivesEachOtherTrainersLogItsAnswer) {
       EXPECT_TRUE(skipped == "NA" || found.skipped_steps == std::stoull(skipped)) << file;
       EXPECT_TRUE(scale == "NA" || found.run.scale == std::stod(scale)) << file;
     }
-    ++count;
   }
-  EXPECT_EQ(count, 29);
 }
 
 TEST(ExplainForms, AnyKeyThatNamesATrainingLossCounts) {
@@ -190,6 +183,12 @@ TEST(ExplainForms, LongTablesAndDocumentsAreReadToTheEnd) {
     EXPECT_EQ(found.run.finite_losses.count, 39'990U) << text.substr(0, 200);
     EXPECT_EQ(found.run.final_bad_losses.first.step, 39'991U) << text.substr(0, 200);
   }
+}
+
+TEST(ExplainForms, ALineMayHaveAnyNumberOfKeys) {
+  std::string line;
+  for (int n = 0; n < 50'000; ++n) line += "part_loss_1 2.5 ";
+  EXPECT_EQ(verdict(lines(line + "step {n} loss nan", 1, 2)), "nonfinite_loss");
 }
 
 TEST(ExplainForms, RowsThatLoseTheirLossAreNotHealthy) {

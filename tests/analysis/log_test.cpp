@@ -11,12 +11,8 @@ namespace scalekeeper::analysis {
 namespace {
 
 TEST(Explain, GivesEachLogItsAnswerHoweverItWasSaved) {
-  std::istringstream table(read_data("logs/expected.tsv"));
-  int count = 0;
-  for (std::string row; std::getline(table, row);) {
-    std::array<std::string, 4> cells;
-    std::istringstream(row) >> cells[0] >> cells[1] >> cells[2] >> cells[3];
-    if (cells[0] == "file") continue;
+  EXPECT_EQ(answers_in("logs").size(), 13U);
+  for (const auto& cells : answers_in("logs")) {
     const std::string log = read_data("logs/" + cells[0]);
     std::string wide = "\xff\xfe";
     for (const char c : log) wide += {c, '\0'};
@@ -30,9 +26,7 @@ TEST(Explain, GivesEachLogItsAnswerHoweverItWasSaved) {
       EXPECT_EQ(gist(text), cells[1] + " " + cells[2] + " " + cells[3])
           << cells[0] << ": " << text.substr(0, 60);
     }
-    ++count;
   }
-  EXPECT_EQ(count, 13);
 }
 
 TEST(Explain, ASkipWhoseScalesFollowItIsNotTakenForOneAtTheFloor) {

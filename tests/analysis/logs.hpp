@@ -3,6 +3,7 @@
 
 #include <fmt/core.h>
 
+#include <array>
 #include <cmath>
 #include <sstream>
 #include <string>
@@ -30,6 +31,18 @@ inline std::string findings(const std::string& text) {
   for (const Finding& finding : explained(text).findings)
     all += finding.kind + ": " + finding.text + "\n";
   return all;
+}
+
+// The rows of a folder's expected.tsv: the file, the verdict, the skipped steps and the scale.
+inline std::vector<std::array<std::string, 4>> answers_in(const std::string& folder) {
+  std::vector<std::array<std::string, 4>> answers;
+  std::istringstream table(read_data(folder + "/expected.tsv"));
+  for (std::string row; std::getline(table, row);) {
+    if (row.starts_with("file\t")) continue;
+    auto& [file, verdict, skipped, scale] = answers.emplace_back();
+    std::istringstream(row) >> file >> verdict >> skipped >> scale;
+  }
+  return answers;
 }
 
 // The pattern for each n from `first` to `last`, as lines.
