@@ -32,13 +32,14 @@ void end_child_and_leave(int signal) {
   std::raise(signal);
 }
 
-// Whether the process ends within a short while. It is left for waitpid() to collect.
-bool ends_soon(pid_t pid, siginfo_t& info) {
-  for (int tries = 0; tries < 100; ++tries) {
+// Whether the process ends within so many seconds. It is left for waitpid() to collect.
+bool ends_within(double seconds, pid_t pid, siginfo_t& info) {
+  const auto deadline = Clock::now() + std::chrono::duration<double>(seconds);
+  do {
     if (waitid(P_PID, pid, &info, WEXITED | WNOHANG | WNOWAIT) == 0 && info.si_pid != 0)
       return true;
     std::this_thread::sleep_for(std::chrono::milliseconds(20));
-  }
+  } while (Clock::now() < deadline);
   return false;
 }
 
@@ -82,7 +83,7 @@ Child::~Child() {
   close(to_child_);
   close(from_child_);
   siginfo_t info{};
-  ends_soon(pid_, info);
+  ends_within(2, pid_, info);
   kill(-pid_, SIGKILL);
   running_group = 0;
   waitpid(pid_, nullptr, 0);
@@ -90,7 +91,8 @@ Child::~Child() {
 
 void Child::report_exit(const std::string& request) {
   siginfo_t info{};
-  const std::string fate = !ends_soon(pid_, info) ? "closed its input or output"
+  // A child closes its files well before it has exited, above all on a busy machine.
+  const std::string fate = !ends_within(timeout_seconds_, pid_, info) ? "closed its input or output"
                            : info.si_code == CLD_EXITED
                                ? fmt::format("exited with status {}", info.si_status)
                                : fmt::format("was killed by signal {}", info.si_status);

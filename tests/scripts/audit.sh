@@ -12,6 +12,7 @@ grep -q 'resume_is_exact *not applicable' out || fail "$(cat out)"
 
 expect 2 'cannot run "no-such-program"' "${audit[@]}" -- no-such-program
 expect 2 'exited with status 3 before it answered "start"' "${audit[@]}" -- sh -c 'exit 3'
+expect 2 'exited with status 4' "${audit[@]}" -- sh -c 'exec >&-; sleep 3; exit 4'
 expect 2 'killed by signal 9' "${audit[@]}" -- sh -c 'read -r _; echo ready scale=1; kill -9 $$'
 expect 2 'with "\\x1b\[2J", but the answer must begin with ready' \
   "${audit[@]}" -- sh -c 'read -r _; printf "\033[2J\n"'
