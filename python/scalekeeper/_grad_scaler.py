@@ -153,7 +153,9 @@ class GradScaler(Readings, PrivateNames, Joinable):
         tracked = self._track(optimizer)
         stage = self._leftovers.stage(tracked)
         if stage is Stage.stepped and not self._engine.checked(tracked.number):
-            return tracked  # accelerate unscales for every optimizer, also one that has just stepped.
+            return (
+                tracked  # accelerate unscales for every optimizer, also one that has just stepped.
+            )
         if stage is Stage.stepped:
             raise RuntimeError("unscale_() is being called after step(); call update() first")
         if stage is Stage.checked and not self._engine.checked(tracked.number):
@@ -262,9 +264,11 @@ class GradScaler(Readings, PrivateNames, Joinable):
             tracked.masters.replayed = self._leftovers.captured
         topology = None if self._joins.under_way else self._topology
         uncleared = self._leftovers.begin_check(tracked)
-        return tracked.check(
+        found = tracked.check(
             optimizer, topology, self._scales, must_write, never_cleared=uncleared, **options
         )
+        self._leftovers.end_check(tracked)
+        return found
 
     # What happened.
 

@@ -64,7 +64,15 @@ class Gradients:
 
     def collect_tensors(self, tensors: list[torch.Tensor | None]) -> None:
         self._forget_others()
-        for position in self.native.collect_tensors(tensors, []):
+        rest: Sequence[int]
+        if (first := next((t for t in tensors if t is not None), None)) is None or has_kernels(
+            first.device
+        ):
+            rest = self.native.collect_tensors(tensors, [])
+        else:
+            self.native.start(len(tensors))
+            rest = [n for n, tensor in enumerate(tensors) if tensor is not None]
+        for position in rest:
             tensor: Any = tensors[position]
             self._add(position, getattr(tensor, "_local_tensor", tensor), counted=True)
         self._hand_over_others()

@@ -316,7 +316,7 @@ class Leftovers:
             if self._has_new_gradients(other):
                 self._reopen(other)
             else:
-                common = [remaining.pop(id(p)) for p in other.leaves if id(p) in remaining]
+                common: Any = [remaining.pop(id(p)) for p in other.leaves if id(p) in remaining]
                 self._undo_unscaling(other, common)
                 for parameter in common:
                     use_again(parameter.grad)
@@ -333,6 +333,11 @@ class Leftovers:
                 logger.warning("gradients are adding up from step to step; is zero_grad() missing?")
             return False
         return uncleared
+
+    def end_check(self, tracked: TrackedOptimizer) -> None:
+        """What it did to a shared gradient is no sign that another optimizer has new ones."""
+        for other in self._sharers(tracked):
+            other.take_stamp()
 
     def _stage(self, tracked: TrackedOptimizer) -> Stage:
         return self._engine.stage(tracked.number)

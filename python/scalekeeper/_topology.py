@@ -138,7 +138,7 @@ class Topology:
         return self._modules(getattr(package, "FullyShardedDataParallel", None))
 
     def _of_model(self) -> Groups:
-        groups = [module.process_group for module in self.ddp_modules()]
+        groups: Groups = [module.process_group for module in self.ddp_modules()]
         groups += [getattr(module, "_inter_node_pg", None) for module in self._fsdp_modules()]
         return [group for group in dict.fromkeys(groups + self._copies) if group]
 

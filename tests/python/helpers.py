@@ -4,6 +4,7 @@ import math
 import multiprocessing
 import os
 import re
+import sys
 import tempfile
 import traceback
 from datetime import timedelta
@@ -44,6 +45,27 @@ def warnings_logged():
         yield said
     finally:
         logger.removeHandler(handler)
+
+
+@contextlib.contextmanager
+def interrupted_at(line):
+    """Presses Ctrl-C at the nth line that the package runs."""
+    lines = iter(range(1, 10**9))
+
+    def trace(frame, event, _):
+        if not frame.f_globals.get("__name__", "").startswith("scalekeeper"):
+            return None
+        if event == "line" and next(lines) == line:
+            raise KeyboardInterrupt
+        return trace
+
+    sys.settrace(trace)
+    try:
+        with contextlib.suppress(KeyboardInterrupt):
+            yield
+    finally:
+        sys.settrace(None)
+        torch.set_grad_enabled(True)
 
 
 def mlp(seed=0, device="cpu"):

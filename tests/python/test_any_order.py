@@ -8,12 +8,11 @@ It uses only the public interface. `./dev fuzz` runs it for longer, through SCAL
 import contextlib
 import math
 import os
-import sys
 
 import pytest
 import torch
-from helpers import DEVICE, INF, NAN, needs_device
-from hypothesis import HealthCheck, settings
+from helpers import DEVICE, INF, NAN, interrupted_at, needs_device
+from hypothesis import HealthCheck, Phase, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import (
     RuleBasedStateMachine,
@@ -39,26 +38,6 @@ reached = st.dictionaries(st.integers(0, OPTIMIZERS), gradients, min_size=1)
 
 class Planted(Exception):
     pass
-
-
-@contextlib.contextmanager
-def interrupted_at(line):
-    lines = iter(range(1, 10**9))
-
-    def trace(frame, event, _):
-        if not frame.f_globals.get("__name__", "").startswith("scalekeeper"):
-            return None
-        if event == "line" and next(lines) == line:
-            raise KeyboardInterrupt
-        return trace
-
-    sys.settrace(trace)
-    try:
-        with contextlib.suppress(KeyboardInterrupt):
-            yield
-    finally:
-        sys.settrace(None)
-        torch.set_grad_enabled(True)
 
 
 class AnyOrder(RuleBasedStateMachine):
@@ -169,7 +148,10 @@ class AnyOrder(RuleBasedStateMachine):
 
     @staticmethod
     def expect(got, values, unless):
-        assert unless or any(got == pytest.approx(value, rel=2e-3) for value in values), (got, values)
+        assert unless or any(got == pytest.approx(value, rel=2e-3) for value in values), (
+            got,
+            values,
+        )
 
     @rule(n=which, raises=st.sampled_from([None, None, None, "before", "after"]))
     def step(self, n, raises):
@@ -186,7 +168,10 @@ class AnyOrder(RuleBasedStateMachine):
         def fail(*_):
             raise Planted
 
-        hooks = {"before": optimizer.register_step_pre_hook, "after": optimizer.register_step_post_hook}
+        hooks = {
+            "before": optimizer.register_step_pre_hook,
+            "after": optimizer.register_step_post_hook,
+        }
         try:
             with hooks[raises](fail) if raises else contextlib.nullcontext():
                 self.scaler.step(optimizer)
@@ -262,6 +247,7 @@ def run(machine, examples):
         deadline=None,
         derandomize=not EXAMPLES,
         database=None,
+        phases=[Phase.generate] if "SCALEKEEPER_NO_SHRINKING" in os.environ else list(Phase),
         suppress_health_check=list(HealthCheck),
     )
     run_state_machine_as_test(machine, settings=limits)

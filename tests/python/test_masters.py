@@ -181,3 +181,38 @@ def test_what_would_cut_the_masters_off_from_the_model_is_refused():
     outer.inner = torch.optim.SGD(model.parameters(), 1)
     with pytest.raises(ValueError, match="steps through another optimizer"):
         use_master_weights(outer, model)
+
+
+@pytest.mark.parametrize("way", ["assign", "parameter", "module", "table"])
+def test_parameters_that_are_replaced_later_are_trained_with_their_state(way):
+    model = torch.nn.Sequential(torch.nn.Linear(1, 1, bias=False).half())
+    optimizer = use_master_weights(torch.optim.SGD(model.parameters(), 1, momentum=0.5), model)
+    scaler, five = GradScaler("cpu", 4), torch.nn.Parameter(torch.full((1, 1), 5.0).half())
+    step_on(scaler, optimizer, model[0].weight.float().sum())
+    if way == "assign":
+        model.load_state_dict({"0.weight": five.data}, assign=True)
+    elif way == "table":
+        model[0]._parameters["weight"] = five
+    else:
+        model[0] = copy.deepcopy(model[0]) if way == "module" else model[0]
+        model[0].weight = five
+    model.zero_grad()
+    scaler.scale(model[0].weight.float().sum()).backward()
+    scaler.step(optimizer)
+    assert model[0].weight.item() == 3.5
+
+
+@pytest.mark.parametrize("steps_each_time", [False, True])
+def test_writes_to_the_first_gradient_buffer_count_after_unscale(steps_each_time):
+    """That is what the replays of a CUDA graph are."""
+    (model, optimizer), scaler = one_half_weight(lr=1), GradScaler("cpu", 4, growth_interval=1)
+    buffer = model.weight.grad = torch.zeros_like(model.weight)
+    for n, value in enumerate((1, 2, 4)):
+        scaler.scale(torch.ones(()))
+        buffer.data.fill_(value * scaler.get_scale())
+        scaler.unscale_(optimizer)
+        assert model.weight.grad.item() == value
+        if steps_each_time or n == 2:
+            scaler.step(optimizer)
+        scaler.update()
+    assert model.weight.item() == (-6 if steps_each_time else -3)
