@@ -18,7 +18,8 @@ targets=(fuzz/corpus/*)
 targets=("${targets[@]##*/}")
 build_sanitize --target "${targets[@]/#/fuzz_}"
 export OMP_NUM_THREADS=1
-share=$(((seconds + ${#targets[@]} - 1) / ${#targets[@]}))
+# The Python package has the last share.
+share=$(((seconds + ${#targets[@]}) / (${#targets[@]} + 1)))
 
 status=0
 row='%-18s %8s %12s %8s %9s %7s\n'
@@ -49,4 +50,11 @@ for target in "${targets[@]}"; do
   printf "$row" "$target" "$share" "$(sed -n 's/stat::number_of_executed_units: *//p' "$log")" \
     "$edges" "$features" "$(find "$corpus" -type f | wc -l)"
 done
+
+# Hypothesis counts examples and not seconds, and runs about 15 a second on each of two devices.
+build_python
+echo "GradScaler in any order of calls, on the host and the emulated device:"
+export SCALEKEEPER_EXAMPLES=$((8 * share))
+run_pytest tests/python/test_any_order.py || status=1
+.venv/bin/python tests/python/emulator.py -m gpu tests/python/test_any_order.py || status=1
 exit "$status"

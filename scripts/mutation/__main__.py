@@ -8,6 +8,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from . import package
 from .plant import SWITCH, Mutant, Planter
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -95,17 +96,18 @@ def catchers(number: int, mutant: Mutant) -> list[str]:
     return [layer for layer, runs in layers if not all(passes(run, number) for run in runs)]
 
 
-def main() -> int:
-    pattern = sys.argv[1] if len(sys.argv) > 1 else ""
+def run_cpp(pattern: str) -> dict[str, Counter[str]]:
     planter = Planter(ROOT)
+    chosen = {
+        n: m for n, m in enumerate(planter.mutants) if re.search(pattern, f"{m.part} {m.what}")
+    }
+    if not chosen:
+        return {}
     build(planter)
     for part in LAYERS:
         if failing := catchers(-1, Mutant(part, "")):
             sys.exit(f"with no fault planted, these checks of the {part} already fail: {failing}")
 
-    chosen = {
-        n: m for n, m in enumerate(planter.mutants) if re.search(pattern, f"{m.part} {m.what}")
-    }
     tally: dict[str, Counter[str]] = {part: Counter() for part in LAYERS}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         results = pool.map(catchers, chosen.keys(), chosen.values())
@@ -113,9 +115,16 @@ def main() -> int:
             verdict = caught_by or ["equivalent" if mutant.what in EQUIVALENT else "SURVIVED"]
             tally[mutant.part].update(["mutants", *verdict])
             print(f"{'+'.join(verdict):<26} {mutant.part}: {mutant.what}", flush=True)
+    return tally
+
+
+def main() -> int:
+    pattern = sys.argv[1] if len(sys.argv) > 1 else ""
+    tally = {**run_cpp(pattern), "package": package.run(pattern)}
+    tally = {part: counts for part, counts in tally.items() if counts}
     for part, counts in tally.items():
         print(f"{part}: " + ", ".join(f"{count} {name}" for name, count in counts.items()))
-    return int(not chosen or any(counts["SURVIVED"] for counts in tally.values()))
+    return int(not tally or any(counts["SURVIVED"] for counts in tally.values()))
 
 
 if __name__ == "__main__":
