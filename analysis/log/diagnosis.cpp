@@ -266,6 +266,9 @@ class Diagnosis {
     if (run_.must_fall && !run_.recent.loss_falls(all_losses))
       return "The loss jumps where the step count starts again, and does not fall. That may be a "
              "new launch, or divergence.";
+    if (run_.recent.loss_has_doubled() && !run_.has_negative_loss && run_.first_loss > 1e-3)
+      return "The loss ends at more than twice its lowest level. Some losses do that, such as a "
+             "GAN's; otherwise it is diverging.";
     if (run_.missing_losses.is_unusual(3))
       return fmt::format("The last {} rows have no loss, and some tools write NaN that way.",
                          run_.missing_losses.count());

@@ -8,6 +8,7 @@ namespace {
 
 constexpr std::uint64_t short_window = 100;
 constexpr std::uint64_t long_window = 400;
+constexpr std::uint64_t first_losses = 4;
 
 }  // namespace
 
@@ -21,6 +22,24 @@ void Recent::lose_steps(std::uint64_t count, bool in_warmup) {
     if (lost_.size() == long_window) lost_.pop_front();
     lost_.push_back({now_, count});
   }
+}
+
+void Recent::add_loss(double loss) {
+  values_[value_count_++ % values_.size()] = loss;
+  level_ += value_count_ < 32 ? (loss - level_) / static_cast<double>(value_count_)
+                              : (loss - level_) / 32;
+  if (value_count_ <= first_losses) first_level_ = lowest_level_ = level_;
+  lowest_level_ = std::min(lowest_level_, level_);
+}
+
+bool Recent::loss_has_doubled() const {
+  const std::uint64_t last_losses = std::clamp<std::uint64_t>(value_count_ / 4, 3, 6);
+  if (value_count_ < first_losses + last_losses || lowest_level_ <= 0) return false;
+  const double limit = std::max(2 * lowest_level_, (first_level_ + lowest_level_) / 2);
+  for (std::uint64_t age = 1; age <= last_losses; ++age) {
+    if (values_[(value_count_ - age) % values_.size()] <= limit) return false;
+  }
+  return true;
 }
 
 void Recent::restart() {

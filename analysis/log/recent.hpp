@@ -63,7 +63,7 @@ class Recent {
   // Skips are reported this many steps at a time.
   void set_stride(std::uint64_t steps) { stride_ = steps > 0 ? steps : 1; }
   void lose_steps(std::uint64_t count, bool in_warmup);
-  void add_loss(double loss) { values_[value_count_++ % values_.size()] = loss; }
+  void add_loss(double loss);
   void restart();
 
   // Among the last 100 steps after the warmup. If these lost more than one in twenty, among the
@@ -72,6 +72,9 @@ class Recent {
 
   // Whether the last `count` finite losses fall by clearly more than their noise.
   [[nodiscard]] bool loss_falls(std::uint64_t count) const;
+
+  // Whether a positive loss ends at over twice its lowest level, with half of its progress undone.
+  [[nodiscard]] bool loss_has_doubled() const;
 
   BadValues losses;
   BadValues norms;
@@ -90,6 +93,9 @@ class Recent {
   std::deque<Lost> lost_;
   std::array<double, 64> values_{};
   std::uint64_t value_count_ = 0;
+  double level_ = 0;  // A moving mean of the loss.
+  double first_level_ = 0;
+  double lowest_level_ = 0;
 };
 
 }  // namespace scalekeeper::analysis

@@ -231,6 +231,15 @@ TEST(ExplainVerdict, ANewLaunchIsNoDivergenceButANewEpochHidesNone) {
             "healthy");
 }
 
+TEST(ExplainVerdict, ALossThatHasDoubledIsNeverHealthy) {
+  for (const int steps : {12, 40, 250, 3000}) {
+    const auto line = [&](int n) {
+      return fmt::format("step {} loss {}\n", n, 1 + (3.0 * n / steps));
+    };
+    EXPECT_NE(verdict(for_steps(1, steps, line)), "healthy") << steps;
+  }
+}
+
 TEST(ExplainVerdict, ALossThatStartsAtZeroCanStillDiverge) {
   const std::string start = lines("step {n} loss 0.0 grad_norm 0.{n}1", 1, 30);
   EXPECT_EQ(verdict(start + lines("step {n} loss 0.00{n}1 grad_norm 0.{n}1", 31, 90)), "healthy");
