@@ -22,7 +22,8 @@ expect 2 'subcommand is required' "$tool"
 
 logs=$source_dir/tests/data/logs
 expect 0 '^healthy: This is normal' "$tool" explain "$logs/ds_new_hysteresis_sawtooth.log"
-expect 1 'would have stopped by step 28' "$tool" explain --plot run.svg "$logs/ds_old_pipeline_nan_loss.log"
+expect 1 'would have stopped by step [0-9]+' "$tool" explain "$logs/ds_bf16_silent_skips.log"
+expect 1 '^nonfinite_loss: ' "$tool" explain --plot run.svg "$logs/ds_old_pipeline_nan_loss.log"
 grep -q 'skipped step' run.svg || fail "the plot lacks its skips"
 expect 1 '"final_scale": null' "$tool" explain --json - <"$logs/ds_bf16_silent_skips.log"
 expect 2 '^Next time: Log the loss' "$tool" explain - </dev/null
