@@ -140,7 +140,10 @@ void Follower::take_skip(const Event& skip) {
       run_.recent.set_time(*at.step);
     }
     const Span& before = run_.final_burst.skips;
-    if (before.count > 0 && before.last.x + 1 < at.x) {
+    // A gap in the numbers means applied steps, unless the scaler has stopped logging each skip.
+    const bool may_be_unlogged =
+        at.step < run_.skips_unlogged_until && (quiet_ == 0 || run_.final_bad_losses.count > 0);
+    if (before.count > 0 && before.last.x + 1 < at.x && !may_be_unlogged) {
       note_applied();
       end_bad_losses();
     }

@@ -73,7 +73,8 @@ std::pair<std::size_t, std::size_t> key_before(std::string_view text) {
     if (std::ranges::none_of(text.substr(at, end - at), is_letter)) break;
     begin = at;
     if (names == 0) last_name = at;
-    if (at == 0 || text[--at] != ' ') break;
+    if (!text.substr(0, at).ends_with(' ')) break;
+    --at;
   }
   return {begin, last_name};
 }

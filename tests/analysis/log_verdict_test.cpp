@@ -130,6 +130,7 @@ TEST(ExplainVerdict, CountsTheSkipsThatOurWarningsSumUp) {
   const std::string raised = failed.log.substr(failed.log.rfind("\nstep "));
   EXPECT_EQ(explained(failed.log + "TrainingFailed: " + raised.substr(1)).skipped_steps,
             failed.skips);
+  EXPECT_THAT(findings(failed.log), testing::Not(HasSubstr("recovered")));
   const Live stalling = run_live(301, [&](int n) { return bad_if(n % 3 == 0); }, Severity::warning);
   EXPECT_EQ(verdict(stalling.log), "stalling");
   EXPECT_EQ(explained(stalling.log).skipped_steps, 100U);
