@@ -6,6 +6,7 @@ import torch  # noqa: F401
 from ._grad_scaler import GradScaler
 from ._native import CheckpointError
 from ._reporting import StepResult, TrainingFailed
+from .frameworks import attach
 from .masters import use_master_weights
 from .origin import Origin, keep_in_fp32, locate
 
@@ -15,6 +16,7 @@ __all__ = [
     "Origin",
     "StepResult",
     "TrainingFailed",
+    "attach",
     "keep_in_fp32",
     "locate",
     "use_master_weights",

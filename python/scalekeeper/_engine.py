@@ -32,6 +32,7 @@ class Engine(_native.Engine):
         self.keeps_steps = record is not None
         self.waits = False  # Decide on the host even where the GPU could, to hear of it at once.
         self.model_watch: ModelWatch | None = None
+        self.loss_divisor: float = 1  # A framework divides each loss by this, for accumulation.
         self._latest = 0  # The optimizer that was checked last.
         self._optimizers = 1  # One more than the highest number.
         self._waiting: dict[Watched, list[torch.Tensor]] = {}
@@ -40,6 +41,8 @@ class Engine(_native.Engine):
     def watch(self, value: torch.Tensor, what: Watched = Watched.loss) -> None:
         """Notes a one-element tensor's value as it is now, without a wait or a reference to it."""
         value = getattr(value, "_local_tensor", value)
+        if self.loss_divisor != 1 and what is Watched.loss:
+            value = value.detach().float() * self.loss_divisor
         if (gpu := self.gpu) is not None and value.device == gpu_device(gpu):
             value = value if value.dtype is torch.float32 else value.detach().float()
             if type(value) is torch.Tensor:

@@ -24,6 +24,7 @@ from ._reporting import RecordPath, StepResult
 from ._scale import ScaleTensors
 from ._settings import configured, growth_setting, load_state, state_of
 from ._topology import Topology, is_distributed
+from .frameworks._by_hand import mend_calling_accelerator
 from .masters import clip_gradients
 from .origin._watch import ModelWatch, warn_of_missing_model
 
@@ -99,6 +100,7 @@ class GradScaler(Readings, PrivateNames, Joinable):
         self._options: dict[str, Any] = {"guard": guard, "sharded": sharded, "record": record}
         base = _native.Config()
         base.scaling = _native.Scaling.none if guard else _native.Scaling.dynamic
+        self._has_scaled = False
         self._engine = Engine(configured(base, self._settings if self._enabled else {}), record)
         self._scales = ScaleTensors(self._engine)
         self._leftovers = Leftovers(self._engine)
@@ -125,6 +127,9 @@ class GradScaler(Readings, PrivateNames, Joinable):
 
     @never_compiled
     def _scale_tensor(self, loss: torch.Tensor) -> torch.Tensor:
+        if not self._has_scaled:
+            self._has_scaled = True
+            mend_calling_accelerator(self)
         engine = self._engine
         if engine.in_step:
             stages = [engine.stage(tracked.number) for tracked in self._optimizers.values()]
@@ -133,11 +138,14 @@ class GradScaler(Readings, PrivateNames, Joinable):
         if engine.model_watch is not None:
             engine.model_watch.note_loss(loss)
         if loss.numel() == 1 and loss.is_floating_point():
-            engine.watch(loss)
+            self._watch_loss(loss)
         self._loss_device = loss.device
         scaled = loss * self._get_scale_async() if engine.scaled else loss
         self._leftovers.expect_backward(scaled)
         return scaled
+
+    def _watch_loss(self, loss: torch.Tensor) -> None:
+        self._engine.watch(loss)
 
     @never_compiled
     def unscale_(self, optimizer: torch.optim.Optimizer) -> None:
