@@ -46,7 +46,7 @@ conda_environment() {
 library_sources() {
   local folder=$PWD/build/sources library
   local -A packages=([fmt]=fmtlib [highway]=highway [json]=nlohmann-json3 [cli11]=cli11 [re2]=re2)
-  need libboost1.81-dev xz-utils >&2
+  need libboost1.81-dev make perl python3-six unicode-data xz-utils >&2
   if [[ ! -e $folder/boost/boost ]]; then
     echo "Downloading into $folder with apt-get: the sources of ${packages[*]}" >&2
     mkdir -p "$folder"/{boost,lists/partial}
@@ -61,6 +61,10 @@ library_sources() {
       (cd "$folder" && "${apt[@]}" source --download-only "${packages[$library]}") >&2
       tar -xf "$folder/${packages[$library]}"_*.orig.tar.?z -C "$folder/$library" --strip-components=1
     done
+    # Debian leaves out RE2's generated tables.
+    sed -i 's|^_UNICODE_DIR = .*|_UNICODE_DIR = "/usr/share/unicode"|' "$folder/re2/re2/unicode.py"
+    PATH=/usr/bin:/bin make -s -C "$folder/re2" REBUILD_TABLES=1 \
+      re2/{perl_groups,unicode_casefold,unicode_groups}.cc >&2
     ln -s /usr/include/boost "$folder/boost/boost"
   fi
   for library in boost "${!packages[@]}"; do

@@ -33,7 +33,7 @@ library_sources "" >build/wheel/copies.txt
 mapfile -t copies <build/wheel/copies.txt
 settings=(SCALEKEEPER_CUDA=ON SCALEKEEPER_FETCH_ALL=ON "${copies[@]}"
   # The platform's C++ runtime is older than C++20, and its libgcc has no fp16 conversions.
-  "CMAKE_CXX_STANDARD_LIBRARIES=-static-libstdc++ -lgcc"
+  "CMAKE_CXX_STANDARD_LIBRARIES=-static-libstdc++ -lgcc -ldl"
   # If the tool needed a library, auditwheel would hide it behind a script that fails after
   # `pip install --user`.
   "CMAKE_EXE_LINKER_FLAGS_RELEASE=-Wl,--as-needed,--whole-archive,-l:libgomp.a,--no-whole-archive")
