@@ -1,6 +1,7 @@
 option(SCALEKEEPER_PYTHON_EMULATED "Also build the extension on the CUDA emulator, for tests" OFF)
 
-find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module)
+find_package(Python 3.10 REQUIRED COMPONENTS Interpreter Development.Module
+             ${SKBUILD_SABI_COMPONENT})
 find_package(nanobind CONFIG REQUIRED)
 
 # Distributions carry a DLPack that is too old to have the exchange API. The build requirement
@@ -12,7 +13,7 @@ find_path(
 # The extension links no part of PyTorch, so one build serves all its versions.
 # A second argument names the library that has the CUDA code.
 function(extension name)
-  nanobind_add_module(${name} NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN scalekeeper
+  nanobind_add_module(${name} STABLE_ABI NOMINSIZE NB_SUPPRESS_WARNINGS NB_DOMAIN scalekeeper
                       native/engine.cpp native/gradients.cpp native/module.cpp native/origin.cpp
                       native/torch.cpp)
   scalekeeper_target(${name})
