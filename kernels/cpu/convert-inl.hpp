@@ -103,21 +103,23 @@ HWY_INLINE FloatVec load_floats(const void* data, std::size_t index) {
   }
 }
 
-// `Streaming` stores bypass the cache, and need an address that is a multiple of their size.
+// A `Streaming` store bypasses the cache. It needs a full vector, at a multiple of its size.
+template <bool Streaming, class Tag>
+HWY_INLINE void store(hn::Vec<Tag> vector, Tag tag, hn::TFromD<Tag>* to) {
+  if constexpr (Streaming) {
+    hn::Stream(vector, tag, to);
+  } else {
+    hn::StoreU(vector, tag, to);
+  }
+}
+
 template <DType Type, bool Streaming = false>
 HWY_INLINE void store_floats(FloatVec value, void* data, std::size_t index) {
-  const auto store = [](auto vector, auto tag, auto* to) HWY_ATTR {
-    // There is no streaming store of part of a vector.
-    if constexpr (Streaming && hn::MaxLanes(decltype(tag)()) * sizeof(*to) >= 16) {
-      hn::Stream(vector, tag, to);
-    } else {
-      hn::StoreU(vector, tag, to);
-    }
-  };
   if constexpr (Type == DType::fp32) {
-    store(value, Floats(), static_cast<float*>(data) + index);
+    store<Streaming>(value, Floats(), static_cast<float*>(data) + index);
   } else {
-    store(narrow<Type>(value), Halves(), static_cast<std::uint16_t*>(data) + index);
+    static_assert(!Streaming);
+    hn::StoreU(narrow<Type>(value), Halves(), static_cast<std::uint16_t*>(data) + index);
   }
 }
 

@@ -174,40 +174,6 @@ HWY_INLINE std::uint64_t write(const Block block, void* destination, float multi
   return Adding ? hn::GetLane(hn::SumOfLanes(Words(), overflows)) : 0;
 }
 
-// Writes only what has changed, which is usually nothing.
-template <DType Type>
-HWY_INLINE void refresh(const Block block) {
-  for (std::size_t n = 0; n < block.steps(); ++n) {
-    const std::size_t step = block.start_of(n);
-    prefetch_step<Type>(block.data, step, prefetch_bytes);
-    prefetch_step<DType::fp32>(block.master, step, prefetch_bytes);
-    for (std::size_t i = step; i < step + step_values; i += hn::Lanes(Floats())) {
-      const FloatVec value = load_floats<Type>(block.data, i);
-      const FloatVec master = load_floats<DType::fp32>(block.master, i);
-      const FloatVec rounded = Type == DType::fp32 ? master : widen<Type>(narrow<Type>(master));
-      const auto kept = hn::AndNot(hn::IsNaN(master), hn::Eq(rounded, value));
-      if (!hn::AllTrue(Floats(), kept))
-        store_floats<DType::fp32>(hn::IfThenElse(kept, master, value), block.master, i);
-    }
-  }
-}
-
-template <DType Type, bool Streaming>
-HWY_INLINE void write_back(const Block block) {
-  for (std::size_t n = 0; n < block.steps(); ++n) {
-    const std::size_t step = block.start_of(n);
-    prefetch_step<DType::fp32>(block.master, step, prefetch_bytes);
-    if constexpr (!Streaming) prefetch_step<Type>(block.data, step, prefetch_bytes);
-    for (std::size_t i = step; i < step + step_values; i += hn::Lanes(Floats())) {
-      FloatVec master = load_floats<DType::fp32>(block.master, i);
-      if constexpr (Type == DType::bf16) {
-        master = hn::IfThenElse(hn::IsNaN(master), hn::Set(Floats(), NAN), master);
-      }
-      store_floats<Type, Streaming>(master, block.data, i);
-    }
-  }
-}
-
 #endif
 }  // namespace scalekeeper::cpu::HWY_NAMESPACE
 HWY_AFTER_NAMESPACE();

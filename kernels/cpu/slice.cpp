@@ -17,6 +17,7 @@
 #include <hwy/highway.h>
 
 #include "kernels/cpu/loops-inl.hpp"
+#include "kernels/cpu/weights-inl.hpp"
 
 HWY_BEFORE_NAMESPACE();
 namespace scalekeeper::cpu::HWY_NAMESPACE {
@@ -35,10 +36,16 @@ Census run_slice(const Slice& slice) {
 
 #else
 
+template <DType Type>
+using Value = std::conditional_t<Type == DType::fp32, float, std::uint16_t>;
+
 class SliceRunner {
  public:
   explicit SliceRunner(const Task& task)
-      : pass_(task.pass), multiplier_(task.multiplier), bypasses_cache_(task.bypasses_cache) {}
+      : pass_(task.pass),
+        multiplier_(task.multiplier),
+        bypasses_cache_(task.bypasses_cache),
+        checksums_(task.checksums) {}
 
   template <DType Type>
   void run_part(const Tensor& part, Place place) {
@@ -63,25 +70,24 @@ class SliceRunner {
   // The tail runs through the same loops in a copy padded with zeros, which count for nothing.
   template <DType Type>
   void run_tail(const Tensor& tail, const Place& place) {
-    using Value = std::conditional_t<Type == DType::fp32, float, std::uint16_t>;
-    std::array<Value, step_values> values{};
+    std::array<Value<Type>, step_values> values{};
     std::array<float, step_values> master{};
     const bool in_place = tail.master == nullptr;
     streaming_ = false;
-    std::memcpy(values.data(), tail.data, tail.count * sizeof(Value));
+    std::memcpy(values.data(), tail.data, tail.count * size_of(Type));
     if (reads_masters(pass_)) std::copy_n(tail.master, tail.count, master.begin());
     run_block<Type>({{values.data(), step_values, Type, {}, in_place ? nullptr : master.data()}},
-                    place);
+                    place, /*is_tail=*/true);
     if (pass_ == Pass::census) return;
     if (in_place || pass_ == Pass::write_back) {
-      std::memcpy(tail.data, values.data(), tail.count * sizeof(Value));
+      std::memcpy(tail.data, values.data(), tail.count * size_of(Type));
     } else {
       std::copy_n(master.begin(), tail.count, tail.master);
     }
   }
 
   template <DType Type>
-  void run_block(const Block& block, const Place& place) {
+  void run_block(const Block& block, const Place& place, bool is_tail = false) {
     if (takes_census(pass_)) {
       Census found = measure<Type>(block);
       const float limit = rounding_limit(block.master != nullptr ? DType::fp32 : Type);
@@ -96,10 +102,10 @@ class SliceRunner {
       census_ = merge(census_, found);
     }
     if (pass_ == Pass::census || pass_ == Pass::accumulate) return;
-    if (pass_ == Pass::refresh) {
-      refresh<Type>(block);
-    } else if (pass_ == Pass::write_back) {
-      streaming_ ? write_back<Type, true>(block) : write_back<Type, false>(block);
+    if (reads_masters(pass_)) {
+      run_weights<Type>(block, checksums_ != nullptr && !is_tail
+                                   ? &checksums_->at(place.tensor, place.index)
+                                   : nullptr);
     } else if (block.master != nullptr && streaming_) {
       write<Type, DType::fp32, false, true>(block, block.master, multiplier_);
     } else if (block.master != nullptr) {
@@ -107,6 +113,17 @@ class SliceRunner {
     } else {
       write<Type, Type, false>(block, block.data, multiplier_);
     }
+  }
+
+  template <DType Type>
+  void run_weights(const Block& block, Checksum* checksum) {
+    if (pass_ == Pass::refresh) {
+      if (checksum == nullptr || *checksum != checksum_of<Type>(block)) refresh<Type>(block);
+      return;
+    }
+    const Checksum written =
+        streaming_ ? write_back<Type, true>(block) : write_back<Type, false>(block);
+    if (checksum != nullptr) *checksum = written;
   }
 
   // Inf and NaN come in crowds, so after a block that had some, the next is counted at once.
@@ -141,6 +158,7 @@ class SliceRunner {
   Pass pass_;
   float multiplier_;
   bool bypasses_cache_;
+  Checksums* checksums_;
   bool streaming_ = false;
   bool counting_ = false;
   Census census_;

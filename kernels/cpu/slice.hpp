@@ -2,9 +2,12 @@
 #pragma once
 
 #include <algorithm>
+#include <array>
 #include <cstddef>
+#include <cstdint>
 
 #include "scalekeeper/census.hpp"
+#include "scalekeeper/checksums.hpp"
 #include "scalekeeper/tensor.hpp"
 
 namespace scalekeeper::cpu {
@@ -34,6 +37,11 @@ struct Block : Tensor {
   }
 };
 
+// A random word for each word of the largest block. The second sum's keys start one vector later.
+inline constexpr std::size_t second_key_shift = 16;
+using ChecksumKeys = std::array<std::uint32_t, block_values + second_key_shift>;
+const ChecksumKeys& checksum_keys();
+
 struct Cursor {
   std::size_t tensor;
   std::size_t index;
@@ -45,6 +53,7 @@ struct Task {
   float multiplier;
   // Results that replace other values go straight to memory, which saves reading those first.
   bool bypasses_cache;
+  Checksums* checksums = nullptr;  // For a write-back to record, or a refresh to trust.
 };
 
 // The values from `begin` up to `end`, which may span many tensors.

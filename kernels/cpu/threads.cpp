@@ -95,7 +95,7 @@ class SlicedPass final : public SharedWork {
 
 }  // namespace
 
-Census run(Pass pass, Tensors tensors, float multiplier) {
+Census run(Pass pass, Tensors tensors, float multiplier, Checksums* checksums) {
   require_valid(pass, tensors);
   require_finite(multiplier);
   std::size_t values = 0;
@@ -104,7 +104,8 @@ Census run(Pass pass, Tensors tensors, float multiplier) {
     values += tensor.count;
     if (tensor.count > small_tensor) values_in_large += tensor.count;
   }
-  const Task task{pass, tensors, multiplier, values > cached_values};
+  if (checksums != nullptr && !checksums->begin(pass, tensors)) checksums = nullptr;
+  const Task task{pass, tensors, multiplier, values > cached_values, checksums};
   if (values < min_openmp_values) return run_slice({task, {0, 0}, {tensors.size(), 0}});
 
   SlicedPass work(task);

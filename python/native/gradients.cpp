@@ -106,6 +106,9 @@ void bind_gradients(nb::module_& module) {
             self.first = {0, place.first, place.second};
           })
       .def("merge", [](const Census& self, const Census& other) { return merge(self, other); });
+  nb::class_<cpu::Checksums>(module, "Checksums")
+      .def(nb::init<>())
+      .def("forget", &cpu::Checksums::forget);
   nb::class_<TorchGradients>(module, "Gradients")
       .def(nb::init<>())
       .def("changed", &TorchGradients::changed)
@@ -124,7 +127,8 @@ void bind_gradients(nb::module_& module) {
       .def("name", &TorchGradients::name)
       .def_prop_ro("only_gpu", &TorchGradients::only_gpu)
       .def_prop_ro("first_fp16", &TorchGradients::first_fp16)
-      .def("run", &TorchGradients::run, nb::call_guard<nb::gil_scoped_release>());
+      .def("run", &TorchGradients::run, nb::arg(), nb::arg(), nb::arg("checksums") = nb::none(),
+           nb::call_guard<nb::gil_scoped_release>());
 }
 
 }  // namespace scalekeeper::python

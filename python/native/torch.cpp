@@ -47,11 +47,11 @@ struct Described : DLTensor {
 };
 
 // Nothing for a subclass, or for a tensor without strided memory, such as a sparse one.
-std::optional<Described> describe(nb::handle tensor) {
+std::optional<Described> describe(nb::handle tensor, bool may_be_sparse) {
   const Torch& api = torch();
   if (!tensor.type().is(api.tensor) && !tensor.type().is(api.parameter)) return std::nullopt;
   // DLPack would refuse it too, but at half a millisecond for the exception.
-  if (!nb::getattr(tensor, api.layout).is(api.strided)) return std::nullopt;
+  if (may_be_sparse && !nb::getattr(tensor, api.layout).is(api.strided)) return std::nullopt;
   Described described{};
   if (api.exchange != nullptr) {
     if (api.exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &described) == 0)
@@ -146,7 +146,7 @@ void* start_of(const DLTensor& tensor) {
 }  // namespace
 
 std::optional<View> view_of(nb::handle tensor, nb::handle master) {
-  const std::optional<Described> values = describe(tensor);
+  const std::optional<Described> values = describe(tensor, /*may_be_sparse=*/master.is_none());
   if (!values) return std::nullopt;
   const std::optional<DType> dtype = type_of(*values);
   const std::optional<int> device = device_of(*values);
@@ -155,7 +155,7 @@ std::optional<View> view_of(nb::handle tensor, nb::handle master) {
   View view{{.data = start_of(*values), .count = *count, .dtype = *dtype}, *device};
   if (master.is_none()) return view;
 
-  const std::optional<Described> wide = describe(master);
+  const std::optional<Described> wide = describe(master, /*may_be_sparse=*/false);
   if (!wide || type_of(*wide) != DType::fp32 || device_of(*wide) != device ||
       !laid_out_alike(*values, *wide))
     return std::nullopt;

@@ -101,7 +101,7 @@ std::vector<Gradients::Part*> Gradients::bound_parts() {
   return bound;
 }
 
-Census Gradients::run(Pass pass, float multiplier) {
+Census Gradients::run(Pass pass, float multiplier, cpu::Checksums* checksums) {
   const std::vector<Part*> parts = bound_parts();
   for (Part* part : parts) {
     if (part->list) part->list->run(pass, multiplier);
@@ -112,7 +112,7 @@ Census Gradients::run(Pass pass, float multiplier) {
   for (Part* part : parts) {
     if (part->list && !takes_census(pass)) continue;
     const Census found =
-        part->list ? part->list->census() : cpu::run(pass, part->tensors, multiplier);
+        part->list ? part->list->census() : cpu::run(pass, part->tensors, multiplier, checksums);
     all = merge(all, part->counted ? found : engine::without_norm(found));
   }
   if (pass == Pass::unscale && std::exchange(has_masters_, false)) {

@@ -6,6 +6,7 @@ FAULT is true when the mutant is chosen, and SAME stands for the original code.
 SLICE = "kernels/cpu/slice.cpp"
 LOOPS = "kernels/cpu/loops-inl.hpp"
 CONVERT = "kernels/cpu/convert-inl.hpp"
+WEIGHTS = "kernels/cpu/weights-inl.hpp"
 THREADS = "kernels/cpu/threads.cpp"
 PASS = "kernels/cuda/pass.cuh"
 MERGE = "kernels/cuda/merge.cuh"
@@ -40,7 +41,7 @@ KERNEL_FAULTS = [
     ),
     (
         "a master that is still right is overwritten",
-        LOOPS,
+        WEIGHTS,
         "hn::Eq(rounded, value)",
         "hn::Eq(FAULT ? master : rounded, value)",
     ),
@@ -108,7 +109,7 @@ KERNEL_FAULTS = [
     ),
     (
         "a master's NaN is rounded as a number",
-        LOOPS,
+        WEIGHTS,
         "hn::Set(Floats(), NAN)",
         "FAULT ? master : SAME",
     ),
@@ -117,6 +118,18 @@ KERNEL_FAULTS = [
         PASS,
         "segment.master == nullptr",
         "(FAULT || SAME)",
+    ),
+    (
+        "a changed block is taken for unchanged",
+        SLICE,
+        "*checksum != checksum_of<Type>(block)",
+        "(!FAULT && SAME)",
+    ),
+    (
+        "every vector of a block has the same keys",
+        WEIGHTS,
+        "keys += hn::Lanes(d)",
+        "keys += FAULT ? 0 : hn::Lanes(d)",
     ),
     ("dropped head", PASS, "begin == 0", "!FAULT && SAME"),
     ("dropped tail", PASS, "tail + lane() < left", "!FAULT && SAME"),

@@ -1,5 +1,6 @@
 // What only the CPU back end has: threads, and its argument checks.
 #include <gmock/gmock.h>
+#include <hwy/targets.h>
 #include <omp.h>
 #include <sanitizer/asan_interface.h>
 #include <sys/wait.h>
@@ -8,8 +9,10 @@
 #include <array>
 #include <cmath>
 #include <thread>
+#include <utility>
 
 #include "kernels/cpu/slice.hpp"
+#include "kernels/scalar.hpp"
 #include "scalekeeper/kernels.hpp"
 #include "tests/kernels/huge_buffer.hpp"
 #include "tests/kernels/on_backend.hpp"
@@ -110,6 +113,69 @@ TEST(Cpu, ResultsThatBypassTheCacheAreTheSame) {
     EXPECT_EQ(difference_from_reference(bypassing, input), "");
   }
 }
+
+// Weights that were written back, in a list that has strands, several slices and a tail.
+class WrittenWeights : public testing::TestWithParam<std::int64_t> {
+ protected:
+  static constexpr float master = 1.0001F;  // It rounds to 1.
+
+  WrittenWeights() {
+    hwy::SetSupportedTargetsForTest(GetParam());
+    write_back();
+  }
+  ~WrittenWeights() override { hwy::SetSupportedTargetsForTest(0); }
+
+  void write_back() { cpu::run(Pass::write_back, tensors, 1, &checksums); }
+  void refresh() { cpu::run(Pass::refresh, tensors, 1, &checksums); }
+
+  std::vector<std::uint16_t> weights = std::vector<std::uint16_t>(300'000);
+  std::vector<float> masters = std::vector(weights.size(), master);
+  std::array<Tensor, 2> tensors{
+      {{weights.data(), 4291, DType::fp16, "", masters.data()},
+       {&weights[4291], weights.size() - 4291, DType::fp16, "", &masters[4291]}}};
+  cpu::Checksums checksums;
+};
+
+TEST_P(WrittenWeights, AChangeOfOneBitAnywhereReachesItsMasterAlone) {
+  for (std::size_t i = 0; i < weights.size(); i += i < 4200 ? 131 : i < 4300 ? 1 : 2011) {
+    weights[i] ^= 1U << (i % 16);
+    const float changed = scalar::widen(DType::fp16, weights[i]);
+    refresh();
+    ASSERT_EQ(std::exchange(masters[i], master), changed) << "at " << i;
+    write_back();
+  }
+  EXPECT_EQ(masters, std::vector(weights.size(), master));
+}
+
+TEST_P(WrittenWeights, ChangesThatKeepAPlainSumAreFound) {
+  for (const std::size_t distance : {1, 2, 4, 32, 64, 128, 1024, 2048}) {
+    masters[0] = 2;
+    write_back();
+    std::swap(weights[0], weights[distance]);
+    refresh();
+    EXPECT_EQ(masters[0], 1);
+    EXPECT_EQ(std::exchange(masters[distance], master), 2);
+  }
+}
+
+TEST_P(WrittenWeights, ChecksumsServeOneRefreshOfTheSameList) {
+  const auto reads_the_masters = [&] {
+    masters[0] = 5;
+    refresh();
+    return std::exchange(masters[0], master) == 1;
+  };
+  EXPECT_EQ(reads_the_masters(), GetParam() == HWY_SCALAR);
+  EXPECT_TRUE(reads_the_masters());
+  write_back();
+  checksums.forget();
+  EXPECT_TRUE(reads_the_masters());
+  write_back();
+  --tensors[1].count;
+  EXPECT_TRUE(reads_the_masters());
+}
+
+INSTANTIATE_TEST_SUITE_P(Cpu, WrittenWeights,
+                         testing::ValuesIn(hwy::SupportedAndGeneratedTargets()));
 
 TEST(Cpu, IndicesPastTwoToThe32) {
 #if __has_feature(address_sanitizer)

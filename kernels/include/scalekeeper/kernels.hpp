@@ -3,6 +3,7 @@
 #include <stdexcept>
 
 #include "scalekeeper/census.hpp"
+#include "scalekeeper/checksums.hpp"
 #include "scalekeeper/tensor.hpp"
 
 // Passes over tensors in host memory. `Pass` states what each one computes.
@@ -36,7 +37,7 @@ namespace scalekeeper::cpu {
 // opens no OpenMP region, so it is safe in a forked child and does not wait for a busy core.
 // Everything but the norm equals the reference. The norm is within 1e-5 of it, and has the same
 // bits on every run and thread count.
-Census run(Pass pass, Tensors tensors, float multiplier);
+Census run(Pass pass, Tensors tensors, float multiplier, Checksums* checksums = nullptr);
 
 [[nodiscard]] inline Census census(Tensors tensors, float multiplier = 1) {
   return run(Pass::census, tensors, multiplier);

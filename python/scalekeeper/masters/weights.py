@@ -36,7 +36,9 @@ class Masters:
         self._devices: list[int] = []
         self._sums = Sums()
         self._weights = _native.Gradients()
+        self._checksums = _native.Checksums()
         self._buffers: dict[int, torch.Tensor] = {}  # For the masters' gradients.
+        self._lent_directly: list[torch.Tensor] = []  # Masters that hold the model's own gradient.
         self._left_to_engine = False
         self._stock_zero_grad = weakref.WeakMethod(optimizer.zero_grad)
         vars(optimizer).update(zero_grad=self._zero_grad, __getstate__=_refuse_copy)
@@ -98,6 +100,7 @@ class Masters:
             master.detach().copy_(held.detach())  # Where they differ, the next step takes `half`.
         if half.is_cuda:
             has_kernels(half.device)  # A GPU is served once it has been probed.
+        self._checksums.forget()
         self._sums.add(half)
         self._halves.append(half)
         self._masters.append(master)
@@ -125,27 +128,34 @@ class Masters:
         sources, buffers, fp16 = {}, self._buffers, torch.float16
         for half, master in zip(self._halves, self._masters, strict=True):
             gradient = half.grad
-            if is_new_step and gradient is not None and gradient.dtype is not fp16:
-                gradient = half.grad = latest_of(gradient, self.replayed)
             if gradient is None:
-                pass
-            elif gradient.is_sparse:
+                master.grad = None
+                continue
+            if (dtype := gradient.dtype) is not fp16 and is_new_step:
+                gradient = half.grad = latest_of(gradient, self.replayed)
+                dtype = gradient.dtype
+            if gradient.is_sparse:
                 gradient = half.grad = gradient.float()
-            elif gradient.dtype is fp16 and not in_fp32:
+            elif dtype is fp16 and not in_fp32:
                 sources[key := id(master)] = gradient
-                if (gradient := buffers.get(key)) is None:
-                    gradient = buffers[key] = torch.empty_like(master)
-            elif gradient.dtype is not torch.float32 or gradient.stride() != master.stride():
+                if (buffer := buffers.get(key)) is None:
+                    buffer = buffers[key] = torch.empty_like(master)
+                master.grad = buffer
+                continue
+            elif dtype is not torch.float32 or gradient.stride() != master.stride():
                 gradient = make_stand_in(half, master)
+            self._lent_directly.append(master)
             master.grad = gradient
         return sources
 
     def return_gradients(self) -> None:
         if self.lent:
-            for master in self._masters:
+            for master in self._lent_directly:
                 if (gradient := master.grad) is not None:
                     mark_used(gradient)
-                    master.grad = None
+            for master in self._masters:
+                master.grad = None
+            self._lent_directly.clear()
         self.lent = self._left_to_engine = False
 
     @never_compiled
@@ -193,12 +203,14 @@ class Masters:
         for n in self._weights.collect_tensors(self._halves, self._masters):
             half, master = self._halves[n], self._masters[n]
             master.copy_(torch.where(master.to(half.dtype) == half, master, half))
-        self._weights.run(_native.Pass.refresh, 1)
+        self._weights.run(_native.Pass.refresh, 1, self._checksums)
 
     @torch.no_grad()
     def _write_parameters(self) -> None:
-        if self._halves:
-            torch._foreach_copy_(self._halves, self._masters)
+        for n in self._weights.collect_tensors(self._halves, self._masters):
+            self._halves[n].copy_(self._masters[n])
+        self._weights.run(_native.Pass.write_back, 1, self._checksums)
+        torch.autograd.graph.increment_version(self._halves)
 
     def _save(self, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
         self.follow_model()

@@ -9,6 +9,7 @@
 #include <vector>
 
 #include "scalekeeper/census.hpp"
+#include "scalekeeper/checksums.hpp"
 #include "scalekeeper/tensor.hpp"
 
 namespace scalekeeper {
@@ -54,8 +55,9 @@ class Gradients {
   // By position, for reports.
   void set_names(std::vector<std::string> names);
 
-  // Runs the pass on every device at once. It waits only for a census.
-  Census run(Pass pass, float multiplier);
+  // Runs the pass on every device at once. It waits only for a census. `checksums` are for
+  // weights on the host.
+  Census run(Pass pass, float multiplier, cpu::Checksums* checksums = nullptr);
 
   [[nodiscard]] bool empty() const;
   // The GPU that holds every one of them.
