@@ -53,7 +53,7 @@ sources() { git ls-files -z --cached --others --exclude-standard "$@"; }
 copy_to() { tar --null --ignore-failed-read -T - -c | tar -x -C "$1" "${@:2}"; }
 sources python/scalekeeper | copy_to "$bundle" --strip-components=1
 sources tests/python tests/data examples docs README.md pyproject.toml 'bench/*.py' \
-  ':!tests/data/traces' | copy_to "$bundle"
+  ':!tests/data/traces' ':!tests/data/held_out' ':!tests/data/pretrained' | copy_to "$bundle"
 cp -r "$tree/test_tools" "$bundle"
 cp scripts/gpu/run.py "$bundle/run"
 cp scripts/gpu/first_steps.py "$bundle"
