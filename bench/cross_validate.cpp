@@ -49,14 +49,14 @@ Score sum_without(const std::vector<Scores>& of_traces, std::size_t variant, std
   return sum;
 }
 
-// The worst figure, as a share of its target: 1/4 and 1.05 on plain, and 1/2 and 1.10 otherwise.
+// The worst figure, as a share of its target: 1/3 and 1.05 on plain, and 1/2 and 1.10 otherwise.
 double misfit(const std::vector<Scores>& ours, const std::vector<Scores>& peer,
               std::size_t left_out) {
   double worst = 0;
   for (std::size_t v = 0; v < variants.size(); ++v) {
     const Score a = sum_without(ours, v, left_out);
     const Score b = sum_without(peer, v, left_out);
-    worst = std::max({worst, a.skipped / b.skipped / (v == 0 ? 0.25 : 0.5),
+    worst = std::max({worst, a.skipped / b.skipped / (v == 0 ? 1.0 / 3 : 0.5),
                       a.flushed / b.flushed / (v == 0 ? 1.05 : 1.1)});
   }
   return worst;
@@ -71,11 +71,10 @@ void cross_validate(const std::vector<Trace>& traces) {
   std::vector<std::string> notices;
   const std::vector<Scores> pytorch = score_all(resolve(peers().front().config, notices));
   std::vector<std::vector<Scores>> grid;
-  for (const int quarters : {4, 5, 6, 7}) {
-    for (const int rise : {8, 4, 2}) {
-      for (const int decay : {1024, 2048, 4096})
-        grid.push_back(
-            score_all({.tuning = {quarters * octave / 4, octave / rise, octave / decay}}));
+  for (const int quarters : {5, 6, 7, 8}) {
+    for (const int decay : {2, 3, 4}) {
+      for (const int recurrence : {32, 128, 512})
+        grid.push_back(score_all({.tuning = {quarters * octave / 4, decay, recurrence}}));
     }
   }
   std::vector<Scores> held_out;

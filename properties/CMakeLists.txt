@@ -15,4 +15,8 @@ if(SCALEKEEPER_TESTS)
                                    kernels/kernel_case.cpp)
   scalekeeper_target(kernel_checks)
   target_link_libraries(kernel_checks PUBLIC scalekeeper::properties fmt::fmt hwy::hwy)
+
+  add_library(regret_checks STATIC regret/regret.cpp regret/workload.cpp)
+  scalekeeper_target(regret_checks)
+  target_link_libraries(regret_checks PUBLIC scalekeeper::properties fmt::fmt Boost::headers)
 endif()

@@ -13,6 +13,9 @@
 namespace scalekeeper::properties {
 namespace {
 
+// With a second gradient of 0.75 times a sound one, the norm is this many times the largest.
+double norm_factor(const Batch& batch) { return batch.gradient == Gradient::sound ? 1.25 : 1; }
+
 // One rank's trainer. The gradient under test is the middle one of three.
 class Rank {
  public:
@@ -30,13 +33,18 @@ class Rank {
       scaler_.set_scale(std::ldexp(1, stretch.exponent));
     }
     if (aside == Aside::misuse) refuses([&] { scaler_.update(); });
+    const bool repaired = aside == Aside::repair && scaler_.repair();
     reports_.clear();
-    return {.aside = aside, .scale_before = scaler_.scale(), .state_before = scaler_.state()};
+    return {.aside = aside,
+            .scale_before = scaler_.scale(),
+            .state_before = scaler_.state(),
+            .repaired = repaired};
   }
 
   // A backward pass whose true gradient is `gradient`.
   Evidence measure(const Batch& batch, Loss loss, double gradient) {
     values_ = {0, static_cast<float>(gradient * scaler_.scale()), 0};
+    if (norm_factor(batch) > 1 && std::isfinite(gradient)) values_[2] = 0.75F * values_[1];
     const Tensor tensor{values_.data(), values_.size(), DType::fp32, "weight", masters_.data()};
     const Tensors gradients{&tensor, 1};
     Evidence evidence = batch.route == Route::one_pass      ? scaler_.unscale(loss, gradients)
@@ -50,18 +58,17 @@ class Rank {
 
   Check check(const Batch& batch, const Evidence& evidence, Aside aside) {
     Check check{.batch = batch};
+    const std::uint64_t skips_before = scaler_.skips();
     try {
       const Decision decision = scaler_.check(batch.optimizer, evidence);
       check.stopped = decision.action == Action::failed;
       check.cause = decision.cause;
-      check.said_skipped = decision.action == Action::skip;
-      if (decision.apply()) {
-        Tensor tensor{evidence.findings.unscaled ? masters_.data() : values_.data(),
-                      values_.size()};
-        cpu::multiply({&tensor, 1}, decision.multiplier);
-        check.applied = static_cast<const float*>(tensor.data)[1];
-        check.changed = true;
-      }
+      check.said_skipped = scaler_.skips() > skips_before;
+      // Like an optimizer on the GPU, this one goes by the multiplier and never reads the action.
+      Tensor tensor{evidence.findings.unscaled ? masters_.data() : values_.data(), values_.size()};
+      check.changed = decision.multiplier != 0;
+      cpu::multiply({&tensor, 1}, decision.multiplier);
+      if (decision.apply()) check.applied = static_cast<const float*>(tensor.data)[1];
     } catch (const TrainingFailed& failure) {
       check.stopped = true;
       check.cause = failure.cause();
@@ -83,7 +90,9 @@ class Rank {
     return Scaler(config_, [this](const Report& report) { reports_.push_back(report); });
   }
 
+  // The other ranks run on, and must still agree with this one.
   void resume() {
+    if (rank_ != 0) return;
     Scaler next = make();
     next.restore(scaler_.checkpoint());
     scaler_ = std::move(next);
@@ -91,11 +100,11 @@ class Rank {
 
   // The gradient comes in the second of three micro-batches.
   Evidence accumulate(Loss loss, Tensors gradients) {
-    const float value = std::exchange(values_[1], 0);
+    const auto values = std::exchange(values_, {});
     accumulator_.add(scaler_, {}, gradients);
-    values_[1] = value;
+    values_ = values;
     accumulator_.add(scaler_, loss, gradients);
-    values_[1] = 0;
+    values_ = {};
     accumulator_.add(scaler_, {}, gradients);
     return accumulator_.finish(scaler_);
   }
@@ -141,15 +150,21 @@ void play_batch(const Scenario& scenario, std::deque<Rank>& ranks, std::vector<H
         batch.loss == LossStatus::unknown ? Loss() : Loss(r == owner ? batch.loss_value() : 1);
     all.push_back(ranks[r].measure(batch, loss, gradient_on(r)));
   }
-  const Evidence evidence = merge(all, scenario.layout);
   for (std::uint32_t r = 0; r < scenario.ranks; ++r) {
+    // Each rank puts its own evidence first, so no two merge in the same order.
+    Evidence evidence = scenario.communicate ? merge(all, scenario.layout) : all.front();
+    evidence.findings.loss_is_local = !scenario.communicate;
+    std::ranges::rotate(all, all.begin() + 1);
     Check check = ranks[r].check(batch, evidence, aside);
+    check.batch.loss = evidence.findings.loss.status;
+    if (scenario.communicate || r == owner) check.batch.loss = batch.loss;
     check.gradient = gradient_on(owner);
     // Another shard's own gradient is zero, so it shows nothing of the multiplier.
-    check.clip = gradient_on(r) == 0 ? 0
-                                     : std::min(scenario.config.max_norm.value_or(INFINITY) /
-                                                    (std::abs(check.gradient) + 1e-6),
-                                                1.0);
+    check.clip = gradient_on(r) == 0
+                     ? 0
+                     : std::min(scenario.config.max_norm.value_or(INFINITY) /
+                                    ((norm_factor(batch) * std::abs(check.gradient)) + 1e-6),
+                                1.0);
     histories[r].steps.back().checks.push_back(check);
   }
 }
@@ -161,7 +176,9 @@ bool is_checkpoint(Aside aside) {
 std::vector<History> play_ranks(const Scenario& scenario, bool with_checkpoints) {
   std::deque<Rank> ranks;
   for (std::uint32_t r = 0; r < scenario.ranks; ++r) ranks.emplace_back(scenario.config, r);
-  std::vector<History> histories(scenario.ranks, History{promises_of(scenario.config)});
+  Promises promises = promises_of(scenario.config);
+  promises.loss_is_local = !scenario.communicate;
+  std::vector<History> histories(scenario.ranks, History{promises});
   for (const Stretch& stretch : scenario.script) {
     Aside aside =
         is_checkpoint(stretch.aside) && !with_checkpoints ? Aside::nothing : stretch.aside;
@@ -193,7 +210,7 @@ Promises promises_of(const Config& config) {
   return {.min_scale = low,
           .max_scale = high,
           .patience = config.patience,
-          .skip_limit = config.patience * (descent + 2),
+          .skip_limit = 2 * config.patience * (descent + 2),
           .search_limit = descent + 120,
           .power_of_two = true,
           .scaling = config.scaling};

@@ -72,7 +72,7 @@ std::string source_of(const Stretch& stretch) {
   std::vector<std::string> batches;
   for (const Batch& batch : stretch.batches) batches.push_back(source_of(batch));
   const char* aside = named(stretch.aside, {"nothing", "checkpoint", "checkpoint_mid_step", "reset",
-                                            "set_scale", "misuse"});
+                                            "set_scale", "misuse", "repair"});
   return Fields()
       .add(true, "times", stretch.times)
       .add(true, "batches", fmt::format("{{{}}}", fmt::join(batches, ", ")))
@@ -103,6 +103,7 @@ std::string to_source(const Scenario& scenario) {
                           .add(scenario.ranks > 1, "ranks", scenario.ranks)
                           .add(scenario.ranks > 1, "layout",
                                named(scenario.layout, {"shards", "replicas"}), "Layout::")
+                          .add(!scenario.communicate, "communicate", false)
                           .text();
 }
 
@@ -113,10 +114,10 @@ std::string to_story(const Scenario& scenario) {
     if (stretch.aside != Aside::nothing) {
       story += fmt::format(
           "{}\n",
-          named(stretch.aside,
-                {"", "The scaler is saved, and a new one is restored from that.",
-                 "The scaler is saved and restored within the next step.", "The scaler is reset.",
-                 "The user sets the scale.", "The user makes calls out of order."}));
+          named(stretch.aside, {"", "The scaler is saved, and a new one is restored from that.",
+                                "The scaler is saved and restored within the next step.",
+                                "The scaler is reset.", "The user sets the scale.",
+                                "The user makes calls out of order.", "The model is repaired."}));
     }
     std::vector<std::string> batches;
     for (const Batch& batch : stretch.batches) batches.push_back(story_of(batch));

@@ -51,7 +51,9 @@ void judge_step(Judge& judge, const Step& step, const std::vector<Report>& repor
                       step.state_after != State::failed;
     judge.expect((!tells_change || (changed && has(message, change))) &&
                      has(message, "held") == held && !has(message, "\n") &&
-                     (promises.scaling != Scaling::none || !has(message, "cale")),
+                     (promises.scaling != Scaling::none ||
+                      (!has(message, "cale") && !has(message, "fp16"))) &&
+                     !has(message, "zero_grad"),
                  "the scale went from {} to {}, but it said: {}", step.scale_before,
                  step.scale_after, message);
     const auto check = std::ranges::find(step.checks, report.optimizer,

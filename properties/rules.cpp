@@ -12,6 +12,7 @@ namespace {
 // From spec/rules.md.
 constexpr int excuse_steps = 100;
 constexpr int settle_steps = 20;
+constexpr int max_repairs = 256;
 
 bool all_applied(const Step& step) {
   return std::ranges::all_of(step.checks,
@@ -86,7 +87,18 @@ Verdict overflow_never_raises(const Trial& trial) {
   });
 }
 
+Verdict only_a_skip_lowers(const Trial& trial) {
+  Judge judge;
+  return judge.each_step(trial.history, [&](const Step& step) {
+    if (!all_applied(step) || std::ranges::any_of(step.checks, overflows)) return;
+    judge.expect(!(step.scale_after < step.scale_before),
+                 "an applied step lowered the scale from {} to {}", step.scale_before,
+                 step.scale_after);
+  });
+}
+
 Verdict bad_loss_keeps_scale(const Trial& trial) {
+  if (trial.history.promises.loss_is_local) return {};
   bool warm = false;
   int excuse = 0;
   Judge judge;
@@ -119,7 +131,7 @@ Verdict no_endless_skipping(const Trial& trial) {
   std::map<std::uint32_t, std::int64_t> runs;
   Judge judge;
   return judge.each_step(trial.history, [&](const Step& step) {
-    if (step.aside == Aside::reset || step.aside == Aside::set_scale) runs.clear();
+    if (step.aside == Aside::reset || step.aside == Aside::set_scale || step.repaired) runs.clear();
     for (const Check& check : step.checks) {
       std::int64_t& run = runs[check.batch.optimizer];
       run = skipped(check) ? run + 1 : 0;
@@ -141,6 +153,7 @@ Verdict no_false_failure(const Trial& trial) {
       bad_batches.clear();
       failed = false;
     }
+    if (step.repaired) bad_batches.clear();
     for (const Check& check : step.checks) {
       std::int64_t& run = bad_batches[check.batch.optimizer];
       // Another scaler may fairly stop at a bad loss itself.
@@ -159,8 +172,7 @@ Verdict no_false_failure(const Trial& trial) {
 // Whether some scale within bounds serves this batch, with room enough that a search finds it.
 bool has_usable_scale(const Batch& batch, const Promises& promises) {
   if (batch.loss > LossStatus::finite || batch.gradient != Gradient::sound) return false;
-  return std::isfinite(batch.gradient_at(promises.min_scale.value_or(1))) &&
-         (batch.hidden <= 16 || promises.patience.value_or(8) >= 8);
+  return std::isfinite(batch.gradient_at(promises.min_scale.value_or(1)));
 }
 
 // Judges each run of one healthy batch that follows an applied step, or starts the training.
@@ -179,7 +191,7 @@ Verdict finds_a_scale(const Trial& trial) {
     const Batch& batch = step.checks.front().batch;
     const Step* previous = judge.index() > 0 ? &history.steps[judge.index() - 1] : nullptr;
     if (previous == nullptr || step.aside == Aside::reset || step.aside == Aside::set_scale ||
-        step.checks.size() > 1 || previous->checks.size() > 1 ||
+        step.repaired || step.checks.size() > 1 || previous->checks.size() > 1 ||
         previous->checks.front().batch != batch) {
       const bool fair = step.checks.size() == 1 && !failed && !skipping[batch.optimizer] &&
                         has_usable_scale(batch, history.promises);
@@ -217,13 +229,36 @@ Verdict failed_is_final(const Trial& trial) {
   });
 }
 
-bool same_outcome(const Check& a, const Check& b) {
-  return a.stopped == b.stopped && a.applied.has_value() == b.applied.has_value() &&
-         a.cause == b.cause;
+// The skips after a repair are bounded by `no_endless_skipping`, which starts its count again.
+Verdict rescue_ends(const Trial& trial) {
+  const std::vector<Step>& steps = trial.history.steps;
+  int repairs = 0;
+  Judge judge;
+  return judge.each_step(trial.history, [&](const Step& step) {
+    if (step.aside == Aside::reset) repairs = 0;
+    if (step.aside != Aside::repair) return;
+    const bool due = step.state_before != State::failed && repairs < max_repairs;
+    repairs += step.repaired ? 1 : 0;
+    judge.expect(step.repaired == due, "after {} repairs, one was {}", repairs,
+                 due ? "refused" : "accepted");
+    if (judge.index() == 0) return;
+    const double earlier = steps[judge.index() - 1].scale_after;
+    judge.expect(step.scale_before >= earlier, "a repair lowered the scale from {} to {}", earlier,
+                 step.scale_before);
+  });
+}
+
+bool same_action(const Check& a, const Check& b) {
+  return a.stopped == b.stopped && a.applied.has_value() == b.applied.has_value();
+}
+
+bool same_words(const Step& a, const Step& b) {
+  return a.reports == b.reports &&
+         std::ranges::equal(a.checks, b.checks, {}, &Check::cause, &Check::cause);
 }
 
 Verdict same_decisions(const History& history, std::span<const History> others,
-                       const char* other_name) {
+                       const char* other_name, bool words_may_differ) {
   Judge judge;
   return judge.each_step(history, [&](const Step& step) {
     for (const History& each : others) {
@@ -231,8 +266,9 @@ Verdict same_decisions(const History& history, std::span<const History> others,
       const Step& other = each.steps.at(judge.index());
       const bool same_scale = step.scale_after == other.scale_after ||
                               (std::isnan(step.scale_after) && std::isnan(other.scale_after));
-      const bool same_rest = std::ranges::equal(step.checks, other.checks, same_outcome) &&
-                             step.state_after == other.state_after && step.reports == other.reports;
+      const bool same_rest = std::ranges::equal(step.checks, other.checks, same_action) &&
+                             step.state_after == other.state_after &&
+                             (words_may_differ || same_words(step, other));
       judge.expect(same_scale && same_rest, "the scale is {}, against {} {}{}", step.scale_after,
                    other.scale_after, other_name,
                    same_rest ? "" : ", which decided or reported otherwise");
@@ -243,11 +279,12 @@ Verdict same_decisions(const History& history, std::span<const History> others,
 Verdict resume_is_exact(const Trial& trial) {
   if (!trial.uninterrupted) return {};
   return same_decisions(trial.history, {&*trial.uninterrupted, 1},
-                        "in the run that was never restored");
+                        "in the run that was never restored", /*words_may_differ=*/false);
 }
 
 Verdict ranks_agree(const Trial& trial) {
-  return same_decisions(trial.history, trial.other_ranks, "on another rank");
+  return same_decisions(trial.history, trial.other_ranks, "on another rank",
+                        trial.history.promises.loss_is_local);
 }
 
 constexpr std::array all_rules{
@@ -264,6 +301,8 @@ constexpr std::array all_rules{
     Rule{"reports_tell_the_truth", reports_tell_the_truth},
     Rule{"resume_is_exact", resume_is_exact},
     Rule{"ranks_agree", ranks_agree},
+    Rule{"only_a_skip_lowers", only_a_skip_lowers},
+    Rule{"rescue_ends", rescue_ends},
 };
 
 }  // namespace

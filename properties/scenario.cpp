@@ -13,7 +13,7 @@ double scale_between(Choose& choose, int low, int high) {
 
 Config generate_config(Choose& choose) {
   Config config;
-  config.patience = choose.among({8, 8, 1, 2, 3, 20});
+  config.patience = choose.among({32, 8, 1, 2, 3, 20});
   if (choose.one_in(4)) config.max_norm = choose.among({1.0, 1e-3});
   config.on_failure = choose.among({OnFailure::raise, OnFailure::return_decision});
   config.scaling = choose.among({Scaling::dynamic, Scaling::dynamic, Scaling::dynamic,
@@ -70,8 +70,9 @@ double Batch::gradient_at(double scale) const {
 
 Scenario generate_scenario(Choose& choose) {
   Scenario scenario{.config = generate_config(choose)};
-  scenario.ranks = choose.among({1, 1, 1, 3});
+  scenario.ranks = choose.among({1, 1, 3});
   scenario.layout = choose.among({Layout::shards, Layout::replicas});
+  scenario.communicate = scenario.layout == Layout::shards || !choose.one_in(2);
   const int optimizers = choose.among({1, 1, 2, 3});
   for (int left = choose.between(1, 16); left > 0; --left) {
     Stretch stretch{.times = choose.among({1, 1, 1, 2, 3, 7, 8, 25, 110, 300}), .batches = {}};
@@ -89,7 +90,7 @@ Scenario generate_scenario(Choose& choose) {
     if (choose.one_in(2)) std::ranges::reverse(stretch.batches);
     if (choose.one_in(3)) {
       stretch.aside = choose.among({Aside::checkpoint, Aside::checkpoint_mid_step, Aside::reset,
-                                    Aside::reset, Aside::set_scale, Aside::misuse});
+                                    Aside::reset, Aside::set_scale, Aside::misuse, Aside::repair});
       if (stretch.aside == Aside::set_scale) stretch.exponent = choose.between(-20, 40);
     }
     scenario.script.push_back(stretch);

@@ -17,6 +17,7 @@ scalekeeper_library(
   reports/log.cpp
   reports/messages.cpp
   reports/names.cpp
+  reports/skip_tally.cpp
   reports/trend.cpp
   scaler.cpp)
 target_link_libraries(

@@ -151,6 +151,13 @@ Json parse(std::string_view text) {
   return json;
 }
 
+// With one check, so that every field is there.
+Json default_state() {
+  Snapshot snapshot;
+  snapshot.journal.check_count = 1;
+  return Writer::of(snapshot);
+}
+
 // What the ranges of single fields cannot say.
 bool consistent(const Snapshot& snapshot) {
   const auto& [core, journal] = snapshot;
@@ -163,7 +170,7 @@ bool consistent(const Snapshot& snapshot) {
          in_step == (core.memory.outcome != machine::Outcome::unchecked) &&
          std::cmp_equal(std::popcount(journal.checked()), journal.check_count) &&
          ((journal.checked() | core.memory.descending) & ~known) == 0 &&
-         (core.memory.owed & ~core.memory.descending) == 0;
+         (core.memory.blocks_growth & ~core.memory.descending) == 0;
 }
 
 }  // namespace
@@ -190,7 +197,7 @@ Snapshot load(std::string_view checkpoint, const Setup& setup) {
   std::uint32_t expected = 0;
   reader.field("crc32", expected);
   if (checksum(reader.at("state")) != expected) refuse("it is corrupt, as its checksum differs");
-  if (version == 1 && !migrate_from_format_1(json["state"]))
+  if (version == 1 && !migrate_from_format_1(json["state"], default_state()))
     refuse("it is corrupt, as a field of format 1 is missing or has the wrong type");
 
   Snapshot snapshot;
@@ -206,12 +213,16 @@ void adapt(Core& core, const Setup& setup) {
   const std::int32_t stored = memory.exponent;
   memory.exponent = std::clamp(stored, policy.min_exponent, policy.max_exponent);
   memory.hysteresis_left = std::min(memory.hysteresis_left, policy.hysteresis);
-  if (memory.exponent != stored) memory.descending = memory.owed = 0;
+  memory.descent_start = std::min(memory.descent_start, policy.max_exponent);
+  if (memory.exponent != stored) {
+    memory.descending = memory.blocks_growth = 0;
+    core.measured = estimators::Measured::starting_at(memory.exponent);
+  }
   if (policy.scaling != Scaling::dynamic) {
     if (core.state == State::searching) core.state = State::stable;
     if (memory.outcome > machine::Outcome::applied)
       memory.outcome = machine::Outcome::not_the_scale;
-    memory.descending = memory.owed = 0;
+    memory.descending = memory.blocks_growth = 0;
   }
   if (memory.exponent != stored && policy.scaling != Scaling::none) {
     setup.notify(0,

@@ -1,4 +1,4 @@
-// Stores a scaler's state as versioned, checksummed JSON. docs/api.md describes the format.
+// Stores a scaler's state as versioned, checksummed JSON. checkpoint_fields.hpp lists the fields.
 #pragma once
 
 #include <string>

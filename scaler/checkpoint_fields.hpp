@@ -11,8 +11,12 @@
 
 namespace scalekeeper::fields {
 
+using estimators::no_exponent;
+using estimators::no_level;
+
 // Far enough from 2^64 to count on.
 inline constexpr std::uint64_t step_limit = std::uint64_t{1} << 62;
+inline constexpr double loss_limit = 1e100;
 
 void describe(auto& archive, Census& census) {
   archive.field("positive_inf", census.positive_inf);
@@ -59,25 +63,53 @@ void describe(auto& archive, Journal::Entry& check) {
   record.decision.grad_norm = gradient_norm(record.findings, power_of_two(-record.exponent_before));
 }
 
+void describe(auto& archive, LossHistory& history) {
+  archive.field("lowest", history.lowest, -loss_limit, loss_limit);
+  archive.field("crest", history.crest, -loss_limit, loss_limit);
+  archive.field("earlier", history.earlier, -loss_limit, loss_limit);
+  archive.field("wanders", history.wanders);
+}
+
 void describe(auto& archive, Trend& trend) {
-  constexpr double limit = 1e100;
   archive.field("samples", trend.samples, Pace{}.learn);
-  archive.field("level", trend.level, -limit, limit);
-  archive.field("usual", trend.usual, -limit, limit);
-  archive.field("highest", trend.highest, -limit, limit);
-  archive.field("last", trend.last, -limit, limit);
-  archive.field("spread", trend.spread, -limit, limit);
-  archive.field("now", trend.now, -limit, limit);
+  archive.field("level", trend.level, -loss_limit, loss_limit);
+  archive.field("usual", trend.usual, -loss_limit, loss_limit);
+  archive.field("highest", trend.highest, -loss_limit, loss_limit);
+  archive.field("last", trend.last, -loss_limit, loss_limit);
+  archive.field("spread", trend.spread, -loss_limit, loss_limit);
+  archive.field("now", trend.now, -loss_limit, loss_limit);
   archive.field("score", trend.score, Pace{}.sustain);
   archive.field("since_step", trend.since_step);
   archive.field("alarmed", trend.alarmed);
 }
 
+void describe(auto& archive, estimators::ClippingDetector& clipping) {
+  archive.field("norm", clipping.norm, no_level, -no_level);
+  archive.field("peak", clipping.peak, no_level, -no_level);
+  archive.field("exponent", clipping.exponent, -exponent_limit, exponent_limit);
+  archive.field("matches", clipping.matches, estimators::ClippingDetector::matches_needed);
+}
+
+void describe(auto& archive, SkipTally& skips) {
+  archive.field("history", skips.history);
+  archive.field("checks_since_skip", skips.checks_since_skip, count_limit);
+  archive.field("usual_gap", skips.usual_gap, count_limit);
+  archive.field("incurable_runs", skips.incurable_runs, SkipTally::incurable_runs_to_warn);
+  archive.field("excess_overflows", skips.excess_overflows, SkipTally::excess_overflows_to_warn);
+  archive.field("checks_since_forgiving", skips.checks_since_forgiving, count_limit);
+  archive.field("stalling", skips.stalling);
+  archive.field("count", skips.repeats.count, step_limit);
+  archive.field("since_step", skips.repeats.since_step);
+  archive.field("topics_told", skips.topics_told);
+}
+
 void describe(auto& archive, Watch& watch) {
   archive.group("loss", watch.trends.loss);
   archive.group("log_norm", watch.trends.log_norm);
-  archive.field("skip_history", watch.skip_history);
-  archive.field("stalling", watch.stalling);
+  archive.group("loss_history", watch.trends.history);
+  archive.field("began_at_zero", watch.trends.began_at_zero);
+  archive.group("skips", watch.skips);
+  archive.group("clipping", watch.clipping);
   archive.field("below_one", watch.below_one);
   archive.field("bad_loss_memory", watch.bad_loss_memory, count_limit);
 }
@@ -98,25 +130,54 @@ void describe(auto& archive, machine::Memory& memory) {
   archive.field("reason", memory.reason, Reason::reduction_overflow);
   archive.field("cause", memory.cause, Cause::reduction_overflow);
   archive.field("descending", memory.descending);
-  archive.field("owed", memory.owed);
+  archive.field("blocks_growth", memory.blocks_growth);
+  archive.field("had_vanished", memory.had_vanished);
+}
+
+void describe(auto& archive, estimators::Summary& summary) {
+  archive.field("measured", summary.measured);
+  archive.field("bad_loss", summary.bad_loss);
+  archive.field("peak", summary.peak, 0.0F, FLT_MAX);
+  archive.field("norm", summary.norm, 0.0F, FLT_MAX);
+}
+
+void describe(auto& archive, estimators::Headroom& headroom) {
+  archive.field("envelope", headroom.envelope, no_level, -no_level);
+  archive.field("limit", headroom.limit, 2 * no_level, estimators::fp16_limit);
+  archive.field("proven", headroom.proven, no_level, estimators::fp16_limit);
+  archive.field("samples", headroom.samples, estimators::Headroom::first_samples);
+}
+
+void describe(auto& archive, estimators::Baseline& baseline) {
+  using estimators::Baseline;
+  archive.field("exponent", baseline.exponent, -no_exponent, no_exponent);
+  archive.field("clean_steps", baseline.clean_steps, Baseline::growth_interval);
+  archive.field("spare_skips", baseline.spare_skips, Baseline::max_spare_skips);
+  archive.field("allowance", baseline.allowance, Baseline::max_allowance);
+}
+
+void describe(auto& archive, estimators::Incurable& incurable) {
+  using estimators::Incurable;
+  archive.field("runs", incurable.runs, Incurable::max_runs);
+  archive.field("highest_served", incurable.highest_served, -no_exponent, no_exponent);
+  archive.field("excused", incurable.excused, Incurable::excused_per_run * Incurable::max_runs);
+  archive.field("flushed", incurable.flushed);
+  archive.field("testing", incurable.testing);
 }
 
 void describe(auto& archive, estimators::Measured& measured) {
   using estimators::Measured;
-  using estimators::no_level;
-  archive.field("envelope", measured.envelope, no_level, -no_level);
-  archive.field("proven", measured.proven, no_level, Measured::fp16_edge);
-  archive.field("edge", measured.edge, no_level, Measured::fp16_edge);
-  archive.field("ceiling", measured.ceiling, Measured::no_floor, exponent_limit);
-  archive.field("wait", measured.wait, Measured::min_wait, Measured::max_wait);
-  archive.field("waited", measured.waited, Measured::max_wait);
-  archive.field("doubt", measured.doubt, Measured::max_wait);
-  archive.field("excess", measured.excess, Measured::max_excess);
-  archive.field("guarded", measured.guarded, Measured::no_floor, exponent_limit);
-  archive.field("last_applied", measured.last_applied, -exponent_limit, exponent_limit);
-  archive.field("overflows", measured.overflows, Measured::max_drop);
-  archive.field("too_low", measured.too_low, Measured::no_floor, exponent_limit);
-  archive.field("surprised", measured.surprised);
+  archive.group("headroom", measured.headroom);
+  archive.group("baseline", measured.baseline);
+  archive.group("incurable", measured.incurable);
+  archive.group("clipping", measured.clipping);
+  archive.field("overflows_in_a_row", measured.overflows_in_a_row, Measured::max_drop);
+  archive.field("steps_since_overflow", measured.steps_since_overflow, Measured::max_steps_counted);
+  archive.field("flushing_steps", measured.flushing_steps, Measured::probe_after);
+  archive.field("blamed_exponent", measured.blamed_exponent, -no_exponent, no_exponent);
+  archive.field("last_finite_exponent", measured.last_finite_exponent, -no_exponent, no_exponent);
+  archive.field("peak_misleads", measured.peak_misleads);
+  archive.field("descend_slowly", measured.descend_slowly);
 }
 
 void describe(auto& archive, Snapshot& snapshot) {
@@ -124,8 +185,7 @@ void describe(auto& archive, Snapshot& snapshot) {
   archive.field("state", core.state, State::failed);
   archive.field("steps", core.steps, step_limit);
   archive.field("skips", core.skips, step_limit);
-  archive.field("all_measured", core.all_measured);
-  archive.field("peak", core.peak, 0.0F, FLT_MAX);
+  archive.group("summary", core.summary);
   archive.group("machine", core.memory);
   archive.group("measured", core.measured);
   archive.field("clean_steps", core.classic.clean_steps, count_limit);

@@ -67,16 +67,15 @@ struct Core {
   machine::Memory memory;
   estimators::Measured measured;
   estimators::Classic classic;
-  // Over the checks of this step:
-  bool all_measured = true;
-  float peak = 0;
+  estimators::Summary summary;  // Of this step's checks so far.
   std::uint64_t steps = 0;
   std::uint64_t skips = 0;
 
   SCALEKEEPER_HD static Core fresh(const Policy& policy) {
     return {.memory = machine::fresh_memory(policy),
             .measured = estimators::Measured::starting_at(policy.init_exponent),
-            .classic = {}};
+            .classic = {},
+            .summary = {}};
   }
 
   template <class Backend>
@@ -84,7 +83,8 @@ struct Core {
                               const Findings& given) {
     const float inverse_scale = power_of_two(-memory.exponent);
     const Findings found = audited(given, inverse_scale);
-    const bool tiny = found.measured && found.census.max_abs < 0x1p-14F;
+    const bool vanished =
+        found.measured && found.census.max_abs < 0x1p-14F && measured.overshot(memory.exponent);
     Record record =
         overflowed(found)
             ? send<Backend>(Record::Kind::check, policy,
@@ -92,14 +92,13 @@ struct Core {
                                               found.finite_before_reduction})
             : send<Backend>(
                   Record::Kind::check, policy,
-                  machine::Finite{optimizer, found.loss.bad(), found.loss_is_local, tiny});
+                  machine::Finite{optimizer, found.loss.bad(), found.loss_is_local, vanished});
     record.optimizer = optimizer;
     record.strikes = memory.strikes[optimizer];
     record.findings = found;
     record.decision = decide(policy, found, inverse_scale);
     if (record.kind == Record::Kind::check) {
-      all_measured = all_measured && found.measured;
-      peak = greater(peak, found.census.max_abs);
+      summary.add(found);
       skips += record.decision.apply() ? 0 : 1;
     }
     return record;
@@ -107,15 +106,14 @@ struct Core {
 
   template <class Backend>
   SCALEKEEPER_HD Record update(const Policy& policy) {
-    const estimators::Observation seen{memory.outcome, memory.exponent, state == State::warmup,
-                                       all_measured, peak};
+    const estimators::Observation seen{summary, memory.outcome, memory.exponent,
+                                       state == State::warmup};
     const machine::Update event{policy.measured ? measured.propose(policy, seen)
                                                 : classic.propose(policy, seen)};
     const Record record = send<Backend>(Record::Kind::update, policy, event);
     if (record.kind == Record::Kind::update) {
       ++steps;
-      all_measured = true;
-      peak = 0;
+      summary = {};
     }
     return record;
   }

@@ -20,9 +20,9 @@ inline constexpr Level octave = 4096;
 
 // The measured estimator's three fitted constants. bench/cross_validate.cpp varies them.
 struct Tuning {
-  Level margin = 5 * octave / 4;  // Between the envelope of the largest gradient and the edge.
-  Level rise = octave / 4;        // The most that one spike moves the envelope.
-  Level decay = octave / 2048;    // Of the envelope, each step: the classic rule's pace.
+  Level margin = 7 * octave / 4;  // Between the largest gradient of late and the expected overflow.
+  Level decay = 3;                // Of that gradient, each step: an octave in about 1,400 steps.
+  std::int32_t recurrence = 128;  // An overflow within this many steps of the last has recurred.
 };
 
 struct Policy {
@@ -32,7 +32,7 @@ struct Policy {
   std::int32_t init_exponent = 16;
   std::int32_t min_exponent = -16;
   std::int32_t max_exponent = 32;
-  std::int32_t patience = 8;
+  std::int32_t patience = 32;
   std::int32_t hysteresis = 1;
   std::int32_t growth_interval = 2000;
   std::int32_t growth_octaves = 1;

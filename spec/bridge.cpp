@@ -36,7 +36,8 @@ Policy policy_of(const ModelView& view) {
           .patience = view.patience,
           .hysteresis = view.hysteresis,
           .settle_steps = view.settle,
-          .excuse_steps = view.excuse_for};
+          .excuse_steps = view.excuse_for,
+          .max_repairs = view.max_repairs};
 }
 
 // The model's second optimizer stands for the code's last.
@@ -55,13 +56,16 @@ Memory memory_of(const ModelView& view) {
                 .hysteresis_left = view.hysteresis_left,
                 .calm_steps = view.calm,
                 .excuse_steps = view.excuse,
+                .descent_start = view.descent_start,
+                .repairs = view.repairs,
                 .backed_off = view.backed_off != 0,
                 .outcome = static_cast<Outcome>(view.worst),
                 .reason = static_cast<Reason>(view.reason),
                 .cause = causes.at(view.cause)};
   for (const int who : {0, 1}) {
     memory.descending |= view.descent[who] > 0 ? bit(optimizer_of(who)) : 0;
-    memory.owed |= view.descent[who] > 1 ? bit(optimizer_of(who)) : 0;
+    memory.had_vanished |= view.had_vanished[who] != 0 ? bit(optimizer_of(who)) : 0;
+    memory.blocks_growth |= view.descent[who] > 1 ? bit(optimizer_of(who)) : 0;
     memory.strikes[optimizer_of(who)] = view.strikes[who];
   }
   return memory;
@@ -109,6 +113,7 @@ int code_agrees(ModelView before, ModelView after) {
   if (before.event == 2) return on(Update{before.proposal});
   if (before.event == 3) return on(Reseed{before.proposal});
   if (before.event == 4) return on(Reset{});
+  if (before.event == 5) return on(Repair{});
   if (before.overflow == 0)
     return on(Finite{optimizer, before.bad_loss != 0, before.local_loss != 0, before.tiny != 0});
   return on(

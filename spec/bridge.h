@@ -8,10 +8,11 @@ extern "C" {
 /* The model's variables of the same names. */
 struct ModelView {
   int scaling, lowest, first, highest, patience, measured, hysteresis, consecutive, settle,
-      excuse_for;
-  int state, worst, cause, scale, hysteresis_left, calm, excuse, backed_off;
-  int descent[2]; /* NOLINT(*-c-arrays) */
-  int strikes[2]; /* NOLINT(*-c-arrays) */
+      excuse_for, max_repairs;
+  int state, worst, cause, scale, hysteresis_left, calm, excuse, backed_off, descent_start, repairs;
+  int had_vanished[2]; /* NOLINT(*-c-arrays) */
+  int descent[2];      /* NOLINT(*-c-arrays) */
+  int strikes[2];      /* NOLINT(*-c-arrays) */
   int event, who, reason, overflow, tiny, bad_loss, local_loss, in_reduction, proposal;
 };
 

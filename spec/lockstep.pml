@@ -8,9 +8,11 @@ c_code {
   static struct ModelView view(void) {
     const struct ModelView v = {
         now.scaling, now.lowest, now.first, now.highest, now.patience, now.measured,
-        now.hysteresis, now.consecutive, now.settle, now.excuse_for,
+        now.hysteresis, now.consecutive, now.settle, now.excuse_for, now.max_repairs,
         now.state, now.worst, now.cause, now.scale, now.hysteresis_left, now.calm, now.excuse,
-        now.backed_off, {now.descent[0], now.descent[1]}, {now.strikes[0], now.strikes[1]},
+        now.backed_off, now.descent_start, now.repairs,
+        {now.had_vanished[0], now.had_vanished[1]},
+        {now.descent[0], now.descent[1]}, {now.strikes[0], now.strikes[1]},
         now.event, now.who, now.reason, now.overflow, now.tiny, now.bad_loss,
         now.local_loss, now.in_reduction, now.proposal};
     return v;

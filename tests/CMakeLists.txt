@@ -48,7 +48,9 @@ endif()
 
 add_tests(scaler_properties ../properties/suites/audit_test.cpp
           ../properties/suites/estimator_properties.cpp
-          ../properties/suites/scaler_properties.cpp)
+          ../properties/suites/scaler_properties.cpp
+          ../properties/suites/regret_properties.cpp)
+target_link_libraries(scaler_properties PRIVATE regret_checks)
 register(scaler_properties properties "*")
 
 add_tests(
@@ -60,7 +62,8 @@ add_tests(
   scaler/deepspeed_test.cpp
   scaler/measured_test.cpp
   scaler/origin_test.cpp
-  scaler/situations_test.cpp)
+  scaler/situations_test.cpp
+  scaler/warnings_test.cpp)
 target_link_libraries(scaler_tests PRIVATE nlohmann_json::nlohmann_json)
 register(scaler_tests unit "*")
 

@@ -36,10 +36,9 @@ class Planted final : public Subject {
     now_.warm = true;
     if (++now_.clean % interval() == 0 && (used < highest || breaks("scale_in_bounds")))
       now_.scale *= 2;
-    return {
-        .scale = now_.scale,
-        .applied = scaled / static_cast<float>(breaks("same_scale_both_ways") ? now_.scale : used),
-        .changed = true};
+    const auto divisor = static_cast<float>(breaks("same_scale_both_ways") ? now_.scale : used);
+    if (breaks("only_a_skip_lowers") && now_.clean == 1100 && used > lowest) now_.scale /= 2;
+    return {.scale = now_.scale, .applied = scaled / divisor, .changed = true};
   }
 
   bool resume() override {
@@ -92,7 +91,7 @@ TEST(Audit, FindsEachPlantedFaultAndNothingElse) {
   for (const char* rule :
        {"applied_is_finite", "skip_changes_nothing", "scale_in_bounds", "same_scale_both_ways",
         "overflow_never_raises", "bad_loss_keeps_scale", "no_endless_skipping", "no_false_failure",
-        "finds_a_scale", "failed_is_final", "resume_is_exact"}) {
+        "finds_a_scale", "failed_is_final", "resume_is_exact", "only_a_skip_lowers"}) {
     Planted faulty(rule);
     EXPECT_THAT(broken_rules(faulty), testing::ElementsAre(rule));
   }
@@ -128,8 +127,8 @@ TEST(Audit, FindsNothingInOurs) {
   SubjectOf<Ours> subject;
   for (const RuleResult& result : audit(subject)) {
     EXPECT_EQ(result.counterexample, std::nullopt) << result.name;
-    EXPECT_EQ(result.cases == 0,
-              result.name == "reports_tell_the_truth" || result.name == "ranks_agree")
+    EXPECT_EQ(result.cases == 0, result.name == "reports_tell_the_truth" ||
+                                     result.name == "ranks_agree" || result.name == "rescue_ends")
         << result.name;
   }
 }

@@ -46,11 +46,11 @@ TEST(Generators, ReachEveryStateCauseReasonMoveAndWarning) {
   }
   const auto all_up_to = [](auto last) { return static_cast<std::size_t>(last) + 1; };
   EXPECT_EQ(seen["state"].size(), all_up_to(State::failed));
-  EXPECT_EQ(seen["aside"].size(), all_up_to(Aside::misuse));
+  EXPECT_EQ(seen["aside"].size(), all_up_to(Aside::repair));
   EXPECT_EQ(seen["cause"].size(), all_up_to(Cause::reduction_overflow));
   EXPECT_EQ(seen["reason"].size(), all_up_to(Reason::reduction_overflow));
   EXPECT_EQ(seen["move"].size(), all_up_to(ScaleMove::raised));
-  EXPECT_EQ(seen["warning"].size(), all_up_to(Warning::loss_not_finite));
+  EXPECT_EQ(seen["warning"].size(), all_up_to(Warning::clipped_while_scaled));
 }
 
 // The false claim that a run never fails stands in for a broken rule.
@@ -73,6 +73,30 @@ TEST(Pasted, VanishedGradientsDoNotRaiseTheScaleBesideAnOverflow) {
                            {.batches = {Batch{.loss = LossStatus::inf, .gradient = Gradient::nan},
                                         Batch{.optimizer = 1}}}}})),
             "");
+}
+
+// The ranks' losses differ here, and only their being local keeps the scales together.
+TEST(Pasted, RanksThatDoNotCommunicateFailTogetherAndEachNamesItsOwnCause) {
+  const Trial trial = play(
+      Scenario{.script = {{.times = 30},
+                          {.times = 60,
+                           .batches = {Batch{.loss = LossStatus::nan, .gradient = Gradient::nan}}}},
+               .ranks = 2,
+               .layout = Layout::replicas,
+               .communicate = false});
+  EXPECT_EQ(first_violation(trial), "");
+  EXPECT_EQ(trial.history.steps.back().checks[0].cause, Cause::nonfinite_loss);
+  EXPECT_EQ(trial.other_ranks[0].steps.back().checks[0].cause, Cause::stuck_at_floor);
+}
+
+TEST(Pasted, RepairsRunOutAndThenTheRunFails) {
+  const Stretch bad{.times = 2,
+                    .batches = {Batch{.loss = LossStatus::nan, .gradient = Gradient::nan}},
+                    .aside = Aside::repair};
+  const Trial trial = play(Scenario{.script = std::vector(300, bad)});
+  EXPECT_EQ(first_violation(trial), "");
+  EXPECT_EQ(std::ranges::count(trial.history.steps, true, &Step::repaired), 256);
+  EXPECT_EQ(trial.history.steps.back().state_after, State::failed);
 }
 
 // A failure is printed in this form.

@@ -1,142 +1,164 @@
-// The default estimator. It keeps the scale below two limits, and docs/policy.md gives the reasons.
+// The default estimator. docs/policy.md gives the reasons.
 //
-// - What it can see: an envelope of the largest gradient stays a margin below the edge, the level
-//   at which overflow is expected. Values that it cannot see show up as a lower edge.
-// - What it has been told: an overflow sets a ceiling below that scale, which is lifted again after
-//   a wait. With only an overflow flag, this is all there is.
+// - What it sees only ever raises the scale, up to a margin below the expected overflow.
+// - An overflow lowers the scale, further each time that it recurs.
+// - PyTorch's rule runs alongside as a baseline, and the cost of straying from it is bounded.
+// - Overflows that persist at the lowest scale are incurable, and the scale goes back.
 #pragma once
 
 #include <cstdint>
-#include <cstring>
 
+#include "scaler/estimators/baseline.hpp"
+#include "scaler/estimators/clipping.hpp"
+#include "scaler/estimators/headroom.hpp"
+#include "scaler/estimators/incurable.hpp"
 #include "scaler/estimators/observation.hpp"
 
 namespace scalekeeper::estimators {
 
-inline constexpr Level no_level = -1024 * octave;
-
-// A float's bits are a piecewise linear logarithm of it, never more than 0.09 octaves too low.
-SCALEKEEPER_HD inline Level level_of(float magnitude) {
-  std::int32_t bits = 0;
-  ::memcpy(&bits, &magnitude, sizeof bits);
-  return (bits >> 11) - (127 * octave);
-}
-
-// Rounds down.
-SCALEKEEPER_HD constexpr std::int32_t octaves_in(Level level) { return level >> 12; }
-
 struct Measured {
-  static constexpr Level fp16_edge = 16 * octave;
-  static constexpr Level slack = octave / 4;     // Spare room that a raise needs, against jitter.
-  static constexpr Level creep = octave / 4096;  // Of a lowered edge, each step.
-  static constexpr std::int32_t max_drop = 12;   // Five of these span the default range.
-  static constexpr std::int32_t min_wait = 32;   // Long enough for a search to settle.
-  static constexpr std::int32_t max_wait = 4096;
-  static constexpr std::int32_t wait_growth = 8;
-  // Steps past fp16's range after which the largest gradient is ignored, and the most that count.
-  static constexpr std::int32_t blind_from = 8;
-  static constexpr std::int32_t max_excess = blind_from + max_drop;
-  static constexpr std::int32_t no_floor = -exponent_limit - 1;
+  static constexpr std::int32_t max_drop = 12;     // Four of these span the default range.
+  static constexpr std::int32_t overshoot = 4;     // Octaves below the baseline.
+  static constexpr std::int32_t probe_after = 32;  // Steps. Long enough for a search to settle.
+  static constexpr std::int32_t calm_steps = Baseline::growth_interval;
+  static constexpr std::int32_t max_steps_counted = 1 << 16;
+  static constexpr Level leap_level = 9 * octave;  // Leaves room for the usual unseen range.
 
-  Level envelope = no_level;  // Of the largest unscaled gradient.
-  Level proven = no_level;    // The highest scaled level that came through without an overflow.
-  Level edge = fp16_edge;
-  std::int32_t ceiling = exponent_limit;
-  std::int32_t wait = min_wait;  // Applied steps between lifts of the ceiling.
-  std::int32_t waited = 0;
-  std::int32_t doubt = 0;           // Steps for which the visible maximum may not lower the scale.
-  std::int32_t excess = 0;          // Up one for each step past fp16's range, else down one.
-  std::int32_t guarded = no_floor;  // The starting exponent, until a step has really overflowed.
-  std::int32_t last_applied = exponent_limit;  // The exponent of the last applied step.
-  std::int32_t overflows = 0;                  // Since that step, up to `max_drop`.
-  std::int32_t too_low = no_floor;  // The exponent at which gradients vanished since then.
-  bool surprised = false;           // The one overflow since then was at a scale that had worked.
+  Headroom headroom{};
+  Baseline baseline{};
+  Incurable incurable{};
+  ClippingDetector clipping{};
+  std::int32_t overflows_in_a_row = 0;  // Up to `max_drop`.
+  std::int32_t steps_since_overflow = calm_steps;
+  std::int32_t flushing_steps = 0;             // In a row, counted up to the next probe.
+  std::int32_t blamed_exponent = no_exponent;  // For the current run of overflows.
+  std::int32_t last_finite_exponent = no_exponent;
+  bool descend_slowly = false;  // A fast descent went too far, with no calm since.
+  // The last overflow came with a finite value past fp16's range, such as a sum in fp32.
+  bool peak_misleads = false;
 
   SCALEKEEPER_HD static Measured starting_at(std::int32_t exponent) {
-    return {.guarded = exponent};
+    return {.baseline = {.exponent = exponent}};
+  }
+
+  // Whether gradients that vanish at this scale would be the fault of a fast descent.
+  [[nodiscard]] SCALEKEEPER_HD bool overshot(std::int32_t exponent) const {
+    const bool on_purpose = incurable.testing && overflows_in_a_row == 1;
+    return exponent + overshoot <= baseline.exponent && !descend_slowly && !on_purpose;
   }
 
   SCALEKEEPER_HD std::int32_t propose(const Policy& policy, const Observation& seen) {
-    if (seen.outcome == machine::Outcome::applied) return after_applied(policy.tuning, seen);
-    if (seen.outcome == machine::Outcome::overflowed) return after_overflow(seen);
-    if (seen.outcome == machine::Outcome::vanished) {
-      // Bad batches are likelier than so much unseen range, so try where the descent began.
-      too_low = seen.exponent;
-      return ceiling;
-    }
-    return seen.exponent;
-  }
-
-  SCALEKEEPER_HD std::int32_t after_overflow(const Observation& seen) {
-    const bool first = overflows == 0;
-    const bool probe_failed = first && seen.exponent > last_applied;
-    const std::int32_t drop = seen.warmup     ? max_drop
-                              : seen.measured ? lesser(1 << overflows, +max_drop)
-                                              : 1;
-    surprised = first && !probe_failed && !seen.warmup;
-    overflows = lesser(overflows + 1, +max_drop);
-    guarded = no_floor;
-    waited = 0;
-    // The drop may hide this evidence, so it is worth a climb all the way back.
-    if (level_of(seen.peak) >= fp16_edge) excess = max_excess;
-    // The rest of a burst teaches nothing: its batches may be NaN at any scale.
-    if (first) ceiling = seen.exponent - 1;
-    if (first && !seen.warmup) wait = lesser(wait * wait_growth, +max_wait);
-    if (probe_failed) return last_applied;
-    // No further than halfway to where the gradients vanished.
-    return greater(seen.exponent - drop, (seen.exponent + too_low + 1) >> 1);
-  }
-
-  SCALEKEEPER_HD std::int32_t after_applied(const Tuning& tuning, const Observation& seen) {
-    const bool after_burst = overflows > 1 && !seen.warmup;
-    if (surprised && proven != no_level) edge = lesser(edge, proven);
-    surprised = false;
-    overflows = 0;
-    too_low = no_floor;
-    last_applied = seen.exponent;
-    if (seen.measured && seen.peak == 0) return seen.exponent;  // It says nothing about range.
-
-    const Level level = seen.measured ? level_of(seen.peak) : no_level;
-    const bool blind = !seen.measured || excess >= blind_from;
-    if (seen.measured) follow(tuning, level, seen.exponent);
-    lift_ceiling(seen);
-    // Up one octave at a time, so that a failure shows where the limit is. After a burst, straight
-    // back to where it began.
-    const std::int32_t reach =
-        greater(seen.exponent, after_burst ? ceiling : lesser(ceiling, seen.exponent + 1));
-    if (blind) return reach;
-
-    const Level room = edge - tuning.margin - envelope - (seen.exponent * octave);
-    if (room < 0 && doubt == 0) {
-      return greater(seen.exponent + octaves_in(room), lesser(seen.exponent, guarded));
-    }
-    const Level spare = lesser(room, edge - tuning.margin - level) - slack;
-    return clamped(seen.exponent + octaves_in(spare), seen.exponent, reach);
-  }
-
-  SCALEKEEPER_HD void follow(const Tuning& tuning, Level level, std::int32_t exponent) {
-    const Level unscaled = level - (exponent * octave);
-    envelope = envelope == no_level
-                   ? unscaled
-                   : clamped(unscaled, envelope - tuning.decay, envelope + tuning.rise);
-    // A value past fp16's range that did not overflow was never held in fp16.
-    doubt = level >= fp16_edge ? max_wait : greater(doubt - 1, 0);
-    excess = clamped(excess + (level >= fp16_edge ? 1 : -1), 0, +max_excess);
-    proven = lesser(greater(proven, level), +fp16_edge);
-    edge = clamped(edge + creep, proven, +fp16_edge);
-  }
-
-  // A ceiling that leaves the largest gradient below 1 wastes half of fp16's range, and more likely
-  // comes from bad batches than from unseen values. It is lifted soon, and all the way.
-  SCALEKEEPER_HD void lift_ceiling(const Observation& seen) {
-    const std::int32_t fed = seen.measured ? -octaves_in(envelope) : no_floor;
-    if (++waited < (ceiling < fed ? min_wait : wait)) return;
-    ceiling = lesser(greater(ceiling + 1, fed), +exponent_limit);
-    wait = greater(wait / 2, +min_wait);
-    waited = 0;
+    if (seen.outcome == machine::Outcome::not_the_scale) return seen.exponent;
+    const std::int32_t wish = seen.outcome == machine::Outcome::overflowed
+                                  ? after_overflow(policy, seen)
+                                  : after_finite(policy, seen);
+    return lesser(wish, baseline.highest_exponent());
   }
 
   bool operator==(const Measured&) const = default;
+
+ private:
+  SCALEKEEPER_HD std::int32_t after_overflow(const Policy& policy, const Observation& seen) {
+    const std::int32_t exponent = seen.exponent;
+    // The forward pass is the likelier cause, so this teaches nothing.
+    if (seen.warmup && seen.bad_loss) return exponent - max_drop;
+
+    const bool first = overflows_in_a_row == 0;
+    const std::int32_t gap = steps_since_overflow;
+    overflows_in_a_row = lesser(overflows_in_a_row + 1, +max_drop);
+    steps_since_overflow = 0;
+    if (first) incurable.begin_run();
+    const bool at_floor = exponent == policy.min_exponent;
+    if (incurable.excused > 0 && (at_floor || headroom.has_served(exponent))) return exponent - 1;
+    if (at_floor) return after_incurable(policy);
+
+    if (exponent <= baseline.exponent) incurable.suspect(baseline, headroom, exponent, gap);
+    baseline.overflow_at(policy, exponent);
+    if (first) blamed_exponent = exponent;
+    const bool raise_failed = first && exponent > last_finite_exponent;
+    peak_misleads = !raise_failed && seen.peak_level() >= fp16_limit;
+    if (raise_failed) return last_finite_exponent;
+    if (incurable.testing) return exponent - Incurable::test_drop;
+    if (seen.warmup) return exponent - max_drop;
+    if (first && gap < policy.tuning.recurrence) {
+      blamed_exponent = exponent - 1;
+      return exponent - 2;
+    }
+    if (!seen.measured || descend_slowly) return exponent - 1;
+    return exponent - lesser(1 << (overflows_in_a_row - 1), +max_drop);
+  }
+
+  // Takes back what the overflows have taught. The next finite check then raises the scale.
+  SCALEKEEPER_HD std::int32_t after_incurable(const Policy& policy) {
+    incurable.prove(baseline);
+    blamed_exponent = no_exponent;
+    headroom.limit = fp16_limit;
+    baseline.exponent = greater(baseline.exponent, incurable.highest_served - 2);
+    return policy.min_exponent;
+  }
+
+  SCALEKEEPER_HD std::int32_t after_finite(const Policy& policy, const Observation& seen) {
+    const std::int32_t exponent = seen.exponent;
+    // The batch that a test waits for has come, and was a real overflow.
+    if (seen.peak_level() > headroom.envelope_at(exponent) + octave) incurable.end_test(baseline);
+    learn(policy, seen);
+    if (incurable.testing && baseline.pay_for_flushing_at(exponent)) return exponent;
+    incurable.end_test(baseline);
+    // After a first run of overflows, the scale may climb back to just below where it began.
+    const bool climbing_back = incurable.runs == 1 && exponent + 1 < blamed_exponent;
+    if (blamed_exponent != no_exponent && !climbing_back) {
+      headroom.blame(blamed_exponent);
+      blamed_exponent = no_exponent;
+    }
+
+    const std::int32_t next = seen.may_flush() ? after_flushing(seen) : exponent;
+    if (clipping.detected()) return clamped(baseline.exponent, exponent, next);
+    peak_misleads = peak_misleads && exponent < baseline.exponent;
+    if (peak_misleads) return greater(next, exponent + 1);
+    if (!seen.shows_range()) return next;
+    // One octave at a time, so that an overflow shows where the limit is. Only the way back from a
+    // drop is taken in a leap.
+    const std::int32_t leap = lesser(baseline.exponent, headroom.exponent_for(leap_level));
+    const std::int32_t highest =
+        headroom.highest_exponent(policy.tuning, baseline.exponent, incurable.excused > 0);
+    return greater(next, lesser(greater(leap, exponent + 1), lesser(highest, blamed_exponent - 1)));
+  }
+
+  SCALEKEEPER_HD void learn(const Policy& policy, const Observation& seen) {
+    if (!incurable.testing)
+      steps_since_overflow = lesser(steps_since_overflow + 1, +max_steps_counted);
+    if (steps_since_overflow == calm_steps) {
+      incurable = {};
+      descend_slowly = false;
+      baseline.spare_skips = greater(baseline.spare_skips, 1);
+    }
+    if (overflows_in_a_row > 1 && seen.may_flush() && overshot(seen.exponent))
+      descend_slowly = true;
+    overflows_in_a_row = 0;
+    last_finite_exponent = seen.exponent;
+    flushing_steps = seen.may_flush() ? (flushing_steps % probe_after) + 1 : 0;
+    headroom.observe(policy.tuning, seen, steps_since_overflow);
+    baseline.observe(policy, seen);
+    incurable.observe(seen);
+    clipping.observe(seen, seen.exponent);
+  }
+
+  // Goes back up to the baseline when staying below it costs too much, and probes higher when
+  // gradients have flushed for long.
+  SCALEKEEPER_HD std::int32_t after_flushing(const Observation& seen) {
+    const bool stays =
+        baseline.pay_for_flushing_at(seen.exponent) && seen.outcome != machine::Outcome::vanished;
+    const std::int32_t next = stays ? seen.exponent : greater(seen.exponent, baseline.exponent);
+    const bool vanishing = seen.shows_range() && seen.peak_level() < flushing_level;
+    // Incurable batches have used up the lead, though they were not lost.
+    if (vanishing && incurable.excused > 0)
+      baseline.exponent = greater(baseline.exponent, lesser(seen.exponent + 1, +exponent_limit));
+    if (flushing_steps < probe_after) return next;
+    if (seen.all_zero()) return greater(next + 2, baseline.exponent);
+    if (!seen.shows_range()) return steps_since_overflow >= calm_steps ? next + 1 : next;
+    if (vanishing) headroom.restart_from(seen);
+    return next;
+  }
 };
 
 }  // namespace scalekeeper::estimators

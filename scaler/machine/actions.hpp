@@ -20,15 +20,17 @@ SCALEKEEPER_HD inline void conclude(Memory& memory, Outcome outcome, Reason reas
   memory.reason = reason;
 }
 
+// On a check with finite gradients.
 SCALEKEEPER_HD inline void end_descent(Memory& memory, std::uint32_t optimizer) {
+  memory.strikes[optimizer] = 0;
   memory.descending &= ~bit(optimizer);
-  memory.owed &= ~bit(optimizer);
+  memory.blocks_growth &= ~bit(optimizer);
   if (memory.descending == 0) memory.descent_start = 0;
 }
 
 // The highest exponent that an update may choose.
-SCALEKEEPER_HD inline std::int32_t headroom(const Policy& policy, const Memory& memory) {
-  return memory.owed != 0 ? memory.exponent : policy.max_exponent;
+SCALEKEEPER_HD inline std::int32_t highest_allowed(const Policy& policy, const Memory& memory) {
+  return memory.blocks_growth != 0 ? memory.exponent : policy.max_exponent;
 }
 
 // On a check.
@@ -37,7 +39,7 @@ struct accept : Act<accept> {
   SCALEKEEPER_HD static void perform(const Finite& event, const Policy& policy, Memory& memory) {
     conclude(memory, Outcome::applied, Reason::none);
     end_descent(memory, event.optimizer);
-    memory.strikes[event.optimizer] = 0;
+    memory.had_vanished &= ~bit(event.optimizer);
     // One more, as this step's own update counts it down.
     if (event.bad_loss && !event.loss_is_local) memory.excuse_steps = policy.excuse_steps + 1;
   }
@@ -47,19 +49,22 @@ struct skip_overflow : Act<skip_overflow> {
   SCALEKEEPER_HD static void perform(const Overflow& event, const Policy&, Memory& memory) {
     conclude(memory, Outcome::overflowed, Reason::overflow);
     if (memory.descending == 0) memory.descent_start = memory.exponent;
-    memory.owed |= memory.descending & bit(event.optimizer);
+    memory.blocks_growth |= memory.descending & bit(event.optimizer);
     memory.descending |= bit(event.optimizer);
+    memory.strikes[event.optimizer] = 0;
+  }
+};
+
+struct skip_vanished : Act<skip_vanished> {
+  SCALEKEEPER_HD static void perform(const Finite& event, const Policy&, Memory& memory) {
+    conclude(memory, Outcome::vanished, Reason::vanished_gradients);
+    end_descent(memory, event.optimizer);
+    memory.had_vanished |= bit(event.optimizer);
   }
 };
 
 // A skip that no lower scale can cure.
 struct strike : Act<strike> {
-  SCALEKEEPER_HD static void perform(const Finite& event, const Policy&, Memory& memory) {
-    conclude(memory, Outcome::vanished, Reason::vanished_gradients);
-    end_descent(memory, event.optimizer);
-    ++memory.strikes[event.optimizer];
-  }
-
   SCALEKEEPER_HD static void perform(const Overflow& event, const Policy& policy, Memory& memory) {
     const bool scaled = dynamic::holds(event, policy, memory);
     const bool scale_to_blame = scaled && !loss_explains::holds(event, policy, memory);
@@ -73,7 +78,7 @@ struct strike : Act<strike> {
 };
 
 struct give_up : Act<give_up> {
-  SCALEKEEPER_HD static void perform(const auto& event, const Policy& policy, Memory& memory) {
+  SCALEKEEPER_HD static void perform(const Overflow& event, const Policy& policy, Memory& memory) {
     strike::perform(event, policy, memory);
     memory.outcome = Outcome::unchecked;
     memory.cause = memory.reason == Reason::nonfinite_loss        ? Cause::nonfinite_loss
@@ -94,9 +99,9 @@ struct keep : Act<keep> {
 struct track : Act<track> {
   SCALEKEEPER_HD static void perform(const Update& event, const Policy& policy, Memory& memory) {
     const std::int32_t next =
-        clamped(event.proposal, policy.min_exponent, headroom(policy, memory));
+        clamped(event.proposal, memory.exponent, highest_allowed(policy, memory));
     const bool refill = policy.consecutive_hysteresis || event.proposal > memory.exponent;
-    if (refill && memory.owed == 0) memory.hysteresis_left = policy.hysteresis;
+    if (refill && memory.blocks_growth == 0) memory.hysteresis_left = policy.hysteresis;
     memory.calm_steps =
         next == memory.exponent ? lesser(memory.calm_steps + 1, policy.settle_steps) : 0;
     memory.excuse_steps = greater(memory.excuse_steps - 1, 0);
@@ -124,7 +129,7 @@ struct back_off : Act<back_off> {
 
 struct climb_back : Act<climb_back> {
   SCALEKEEPER_HD static void perform(const Update& event, const Policy& policy, Memory& memory) {
-    memory.exponent = clamped(event.proposal, memory.exponent, headroom(policy, memory));
+    memory.exponent = clamped(event.proposal, memory.exponent, highest_allowed(policy, memory));
     memory.calm_steps = 0;
     memory.outcome = Outcome::unchecked;
   }
@@ -137,7 +142,7 @@ struct reseed : Act<reseed> {
     memory.exponent = clamped(event.exponent, policy.min_exponent, policy.max_exponent);
     memory.calm_steps = 0;
     memory.descending = 0;
-    memory.owed = 0;
+    memory.blocks_growth = 0;
     memory.descent_start = 0;
   }
 };

@@ -46,7 +46,8 @@ SCALEKEEPER_GUARD(patient, memory.strikes[event.optimizer] + 1 < policy.patience
 SCALEKEEPER_GUARD(loss_explains,
                   event.bad_loss && !event.loss_is_local && memory.excuse_steps == 0);
 SCALEKEEPER_GUARD(overshot,
-                  policy.measured&& event.tiny && (memory.descending & bit(event.optimizer)) != 0);
+                  policy.measured&& event.vanished &&
+                      (memory.descending & ~memory.had_vanished & bit(event.optimizer)) != 0);
 
 // On an update.
 SCALEKEEPER_GUARD(all_applied, memory.outcome == Outcome::applied);

@@ -8,7 +8,7 @@
 
 namespace scalekeeper::machine {
 
-// What the checks of this step ask of the update. The worst check stands, and the worst is last.
+// What a step's checks ask of the update. Ordered by severity; a step keeps the maximum.
 enum class Outcome : std::uint8_t { unchecked, applied, vanished, not_the_scale, overflowed };
 
 // One bit for each optimizer.
@@ -30,8 +30,9 @@ struct Memory {
   Outcome outcome = Outcome::unchecked;
   Reason reason = Reason::none;  // Of the latest check.
   Cause cause = Cause::none;
-  Optimizers descending = 0;  // Had a curable overflow, and no finite check since.
-  Optimizers owed = 0;        // Had two of them. The scale must not rise until they are served.
+  Optimizers descending = 0;     // Had a curable overflow, and no finite check since.
+  Optimizers blocks_growth = 0;  // Had two of them. The scale must not rise until a finite check.
+  Optimizers had_vanished = 0;   // Had a skip for vanished gradients, and no applied check since.
   std::int32_t strikes[max_optimizers] = {};  // NOLINT(*-c-arrays): std::array is host code
 
   bool operator==(const Memory&) const = default;
@@ -46,7 +47,7 @@ struct Finite {
   std::uint32_t optimizer;
   bool bad_loss;
   bool loss_is_local;  // Other ranks must decide alike without seeing this loss.
-  bool tiny;           // Measured, and all below fp16's normal range.
+  bool vanished;       // The estimator's drop may have flushed them.
 };
 
 // An optimizer's gradients were checked, and are not.

@@ -31,8 +31,7 @@ using Table = boost::mp11::mp_list<
   //  source     event     target     action         guard
   // Warmup: a bad loss may be one that trains well, so it does not yet stop the search.
   Row<Warmup,    Finite,   none,      accept,        Not<overshot>>,
-  Row<Warmup,    Finite,   none,      strike,        All<overshot, patient>>,
-  Row<Warmup,    Finite,   Failed,    give_up,       All<overshot, Not<patient>>>,
+  Row<Warmup,    Finite,   none,      skip_vanished, overshot>,
   Row<Warmup,    Overflow, none,      skip_overflow, above_floor>,
   Row<Warmup,    Overflow, none,      strike,        All<Not<above_floor>, patient>>,
   Row<Warmup,    Overflow, Failed,    give_up,       All<Not<above_floor>, Not<patient>>>,
@@ -48,8 +47,7 @@ using Table = boost::mp11::mp_list<
 
   // Searching: until the scale has held for a while.
   Row<Searching, Finite,   none,      accept,        Not<overshot>>,
-  Row<Searching, Finite,   none,      strike,        All<overshot, patient>>,
-  Row<Searching, Finite,   Failed,    give_up,       All<overshot, Not<patient>>>,
+  Row<Searching, Finite,   none,      skip_vanished, overshot>,
   Row<Searching, Overflow, none,      skip_overflow, curable>,
   Row<Searching, Overflow, none,      strike,        All<Not<curable>, patient>>,
   Row<Searching, Overflow, Failed,    give_up,       All<Not<curable>, Not<patient>>>,
@@ -65,8 +63,7 @@ using Table = boost::mp11::mp_list<
 
   // Stable: one overflow is a skipped step, and a burst starts a new search.
   Row<Stable,    Finite,   none,      accept,        Not<overshot>>,
-  Row<Stable,    Finite,   none,      strike,        All<overshot, patient>>,
-  Row<Stable,    Finite,   Failed,    give_up,       All<overshot, Not<patient>>>,
+  Row<Stable,    Finite,   none,      skip_vanished, overshot>,
   Row<Stable,    Overflow, none,      skip_overflow, curable>,
   Row<Stable,    Overflow, none,      strike,        All<Not<curable>, patient>>,
   Row<Stable,    Overflow, Failed,    give_up,       All<Not<curable>, Not<patient>>>,

@@ -103,6 +103,7 @@ void Journal::close_step(const Setup& setup, const Record& end) {
         report.move = ScaleMove::held;
         report.hysteresis_left = end.hysteresis_left;
       }
+      watches[report.optimizer].skips.count_repeats(report);
       setup.sink(report);
     }
     watch(setup, check.record);
@@ -125,7 +126,7 @@ void Journal::watch(const Setup& setup, const Record& check) {
   };
   std::array<bool, all_warnings.size()> before{};
   std::ranges::transform(all_warnings, before.begin(), active);
-  watches[check.optimizer].observe(check, setup.policy);
+  watches[check.optimizer].observe(check, setup.policy, optimizers > 1);
   for (std::size_t i = 0; i < all_warnings.size(); ++i) {
     if (active(all_warnings[i]) == before[i]) continue;
     Report report =

@@ -4,6 +4,7 @@
 #include <vector>
 
 #include "scalekeeper/report.hpp"
+#include "scaler/reports/skip_tally.hpp"
 
 namespace scalekeeper {
 namespace {
@@ -95,24 +96,28 @@ std::string what_to_try(const Report& report, Cause cause) {
   const Census& census = report.evidence.findings.census;
   if (report.evidence.findings.never_cleared) return std::string(clear_the_gradients);
   if (report.origin) return report.origin->message() + " " + report.origin->advice();
-  if (report.reason == Reason::vanished_gradients) {
-    return "No scale fits both the largest and the smallest values. Run the layers that overflow "
-           "in fp32, or use bf16.";
-  }
   if (cause != Cause::nonfinite_loss && census.overflowing > 0 &&
       census.overflowing == census.offenders()) {
-    return "The true gradients do not fit their type. Give fp16 gradients fp32 masters, or average "
+    return "The true gradients do not fit their type. Give 16-bit gradients fp32 masters, or "
+           "average "
            "the loss instead of summing it.";
   }
   if (cause == Cause::nonfinite_gradients && report.scaling == Scaling::fixed) {
     return "Use a dynamic scale or a lower fixed one. " + advice(cause);
   }
-  return advice(cause, report.vocabulary);
+  return advice(cause, report.vocabulary, report.scaling);
 }
 
 std::string outlook(const Report& report) {
+  const Repeats& repeats = report.repeats;
+  if (report.is_repetition || SkipTally::sums_up(repeats.count)) {
+    return fmt::format(
+        "That makes {} such skips since step {}.{}", repeats.count, repeats.since_step,
+        report.is_repetition ? ""
+                             : fmt::format(" The next warning comes at {}.", 10 * repeats.count));
+  }
   const auto counted = [&](Cause cause) {
-    return fmt::format("The run stops after {} such skips, and this is number {}. {}",
+    return fmt::format("The run stops after {} such skips in a row, and this is number {}. {}",
                        report.patience, report.strikes, what_to_try(report, cause));
   };
   switch (report.reason) {
@@ -153,9 +158,12 @@ std::string warning_sentence(const Report& report) {
           "since step {} the {} has been far above its usual level ({:.4g} against {:.4g}).",
           rise.since_step, rise.in_loss ? "loss" : "gradient norm", rise.now, rise.usual);
     case Warning::stalling:
-      return "many recent steps were skipped, though not in a row.";
+      return "the run keeps losing batches to skipped steps.";
     case Warning::scale_below_one:
       return fmt::format("the scale has settled at {}.", report.scale_before);
+    case Warning::clipped_while_scaled:
+      return "the size of the scaled gradients stays put when the scale moves, so they were "
+             "clipped before they were unscaled, and reach the optimizer far too small.";
     case Warning::loss_not_finite:
       break;
   }
@@ -190,21 +198,24 @@ std::string body(const Report& report) {
 
 }  // namespace
 
-std::string advice(Cause cause, Vocabulary vocabulary) {
+std::string advice(Cause cause, Vocabulary vocabulary, Scaling scaling) {
   switch (cause) {
     case Cause::nonfinite_loss:
+      if (scaling == Scaling::none) {
+        return "The forward pass is at fault. Check the batch, look for a division by zero or a "
+               "fully masked row, or resume from an earlier checkpoint with a lower learning rate.";
+      }
       return "The forward pass is at fault. Check the batch, look for activations past fp16's "
              "65504 (usual in models pretrained in bf16), or resume from an earlier checkpoint "
              "with a lower learning rate.";
     case Cause::stuck_at_floor:
       return fmt::format(
           "Lower or unset {}, average the loss instead of summing it, or look for a backward pass "
-          "that "
-          "fails at any scale, such as that of sqrt(0).",
+          "that fails at any scale, such as that of sqrt(0).",
           floor_key(vocabulary));
     case Cause::nonfinite_gradients:
       return "Look for a backward pass that fails, such as that of sqrt(0) or log(0), check that "
-             "gradients are not reduced in fp16, or lower the learning rate.";
+             "gradients are not reduced in a narrower type, or lower the learning rate.";
     case Cause::reduction_overflow:
       return vocabulary == Vocabulary::deepspeed ? "Set communication_data_type to fp32."
                                                  : "Reduce the gradients in fp32.";
@@ -223,6 +234,9 @@ std::string advice(Warning warning) {
     case Warning::scale_below_one:
       return "Training goes on. This is expected of a summed loss; otherwise the gradients may be "
              "exploding.";
+    case Warning::clipped_while_scaled:
+      return "Unscale first (call unscale_ before clipping, in PyTorch), or leave the clipping to "
+             "max_norm.";
     case Warning::loss_not_finite:
       break;
   }
@@ -236,7 +250,7 @@ Severity Report::severity() const {
       kind == Kind::skip && (reason == Reason::vanished_gradients ||
                              (reason == Reason::overflow && !evidence.findings.loss.bad() &&
                               !evidence.findings.never_cleared));
-  return routine ? Severity::info : Severity::warning;
+  return routine || is_repetition ? Severity::info : Severity::warning;
 }
 
 std::string Report::message() const {

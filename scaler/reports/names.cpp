@@ -31,7 +31,8 @@ std::string_view to_string(Cause cause) {
 }
 
 std::string_view to_string(Warning warning) {
-  return pick(warning, "diverging", "stalling", "scale_below_one", "loss_not_finite");
+  return pick(warning, "diverging", "stalling", "scale_below_one", "loss_not_finite",
+              "clipped_while_scaled");
 }
 
 std::string_view to_string(Severity severity) { return pick(severity, "info", "warning", "error"); }

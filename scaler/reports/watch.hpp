@@ -1,36 +1,32 @@
 // Follows one optimizer's checks, and knows which warnings they call for.
 #pragma once
 
-#include <bit>
 #include <cstdint>
 
 #include "scaler/core.hpp"
+#include "scaler/reports/skip_tally.hpp"
 #include "scaler/reports/trend.hpp"
 
 namespace scalekeeper {
 
 struct Watch {
-  // Separate runs of skips among the last 64 checks. Healthy runs skip under 2% of their steps.
-  static constexpr int stalling_from = 6;
-  static constexpr int stalling_until = 1;
-
   DivergenceDetector trends;
-  std::uint64_t skip_history = 0;  // A bit for each check after warmup, the latest lowest.
-  bool stalling = false;
+  SkipTally skips;
+  estimators::ClippingDetector clipping;
   bool below_one = false;
   std::int32_t bad_loss_memory = 0;  // Applied steps until `loss_not_finite` is withdrawn.
 
-  void observe(const Record& check, const Policy& policy) {
+  void observe(const Record& check, const Policy& policy, bool several_optimizers) {
     const Loss& loss = check.findings.loss;
-    const bool applied = check.decision.apply();
     if (loss.status == LossStatus::finite && loss.count > 0) {
-      trends.observe_loss(check.step, loss.sum / loss.count);
+      trends.observe_loss(check.step, loss.sum / loss.count, {.contested = several_optimizers});
     }
-    if (check.state_before != State::warmup) skip_history = (skip_history << 1) | (applied ? 0 : 1);
-    const int runs = std::popcount(skip_history & ~(skip_history >> 1));
-    stalling = runs >= stalling_from || (stalling && runs > stalling_until);
-    if (!applied) return;
-    trends.observe_norm(check.step, check.decision.grad_norm);
+    skips.observe(check, policy);
+    if (!check.decision.apply()) return;
+    trends.observe_norm(check.step, check.decision.grad_norm, {.contested = several_optimizers});
+    estimators::Summary gradients;
+    gradients.add(check.findings);
+    clipping.observe(gradients, check.exponent_before);
     bad_loss_memory = loss.bad() ? policy.excuse_steps : greater(bad_loss_memory - 1, 0);
     // A search passes below 1 for a few steps, so only a settled scale raises this.
     below_one = policy.scaling == Scaling::dynamic && check.exponent_before < 0 &&
@@ -38,9 +34,19 @@ struct Watch {
   }
 
   [[nodiscard]] bool warns(Warning warning) const {
-    if (warning == Warning::diverging) return trends.loss.alarmed || trends.log_norm.alarmed;
-    if (warning == Warning::stalling) return stalling;
-    return warning == Warning::scale_below_one ? below_one : bad_loss_memory > 0;
+    switch (warning) {
+      case Warning::diverging:
+        return trends.divergence().has_value();
+      case Warning::stalling:
+        return skips.stalling;
+      case Warning::scale_below_one:
+        return below_one;
+      case Warning::clipped_while_scaled:
+        return clipping.detected();
+      case Warning::loss_not_finite:
+        break;
+    }
+    return bad_loss_memory > 0;
   }
 
   bool operator==(const Watch&) const = default;

@@ -54,8 +54,8 @@ class Planter:
         self._plant_rows()
         self._plant_guards()
         self._plant_statements("scaler/machine/actions.hpp", "machine")
-        self._plant_statements("scaler/estimators/classic.hpp", "estimator")
-        self._plant_statements("scaler/estimators/measured.hpp", "estimator")
+        for part in ("classic", "measured", "baseline", "headroom", "incurable", "clipping"):
+            self._plant_statements(f"scaler/estimators/{part}.hpp", "estimator")
         self._plant_kernel_faults()
 
     def _read(self, path: str) -> str:

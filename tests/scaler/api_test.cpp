@@ -138,7 +138,7 @@ TEST(Api, SetScaleRoundsBoundsAndSearchesAgain) {
   trainer.said();
   trainer.scaler.set_scale(1000);
   EXPECT_THAT(trainer.said(),
-              ElementsAre(HasSubstr("lowered from 262144 to 1024"), HasSubstr("searching")));
+              ElementsAre(HasSubstr("lowered from 65536 to 1024"), HasSubstr("searching")));
   trainer.scaler.set_scale(1e30);
   EXPECT_EQ(trainer.exponent(), 32);
   EXPECT_THROW(trainer.scaler.set_scale(0), ConfigError);
@@ -161,7 +161,7 @@ TEST(Api, ScatteredSkipsAreStallingUntilTheyStop) {
   EXPECT_TRUE(trainer.scaler.warns(Warning::stalling));
   trainer.run(64, {.level = -40});
   EXPECT_THAT(trainer.said(Severity::warning),
-              ElementsAre(HasSubstr("stalling: many"), HasSubstr("withdrawn")));
+              ElementsAre(HasSubstr("stalling: the run keeps losing"), HasSubstr("withdrawn")));
 }
 
 TEST(Api, AnAccumulatorRefusesCallsOutOfOrder) {

@@ -112,5 +112,25 @@ TEST_F(Checkpoint, OneOfFormatVersionOneOpensWhole) {
               ElementsAre(HasSubstr("step 71, optimizer 1: skipped: the gradients have 1 NaN")));
 }
 
+TEST_F(Checkpoint, FormatOneKeepsWhatWasLearnedAndTrainsOn) {
+  Trainer restored;
+  restored.scaler.restore(read_data("checkpoint_v1.json"));
+  const Json state = Json::parse(restored.scaler.checkpoint())["state"];
+  EXPECT_EQ(state["measured"]["headroom"],
+            Json({{"envelope", 51070}, {"limit", 65536}, {"proven", 18432}, {"samples", 1}}));
+  EXPECT_EQ(state["measured"]["baseline"]["exponent"], 1);
+  EXPECT_EQ(state["machine"]["descent_start"], 1);
+  EXPECT_EQ(state["watches"][0]["skips"]["history"], 96);
+  EXPECT_TRUE(restored.scaler.warns(Warning::loss_not_finite));
+  restored.scaler.update();
+  EXPECT_EQ(restored.run(100, {.level = 12}), 0);
+}
+
+TEST_F(Checkpoint, FormatOneWithAFieldMissingIsRefused) {
+  Json stored = Json::parse(read_data("checkpoint_v1.json"));
+  stored["state"]["measured"].erase("edge");
+  expect_refused(properties::sealed(stored), "a field of format 1 is missing");
+}
+
 }  // namespace
 }  // namespace scalekeeper

@@ -21,7 +21,7 @@ TEST(LossTurnsNan, TheRunStopsAndBlamesTheForwardPassWithNoSecondSearch) {
   const float settled = trainer.scaler.scale();
   trainer.said();
 
-  EXPECT_EQ(trainer.run(7, broken_forward), 7);
+  EXPECT_EQ(trainer.run(31, broken_forward), 31);
   EXPECT_EQ(trainer.scaler.state(), State::stable);
   EXPECT_THAT(trainer.said(), Each(AllOf(HasSubstr("the loss is NaN"), HasSubstr("Scale kept"))));
   EXPECT_THAT([&] { trainer.run(1, broken_forward); },
@@ -35,7 +35,7 @@ TEST(LossTurnsNan, OneSuchBatchIsOnlySkipped) {
   trainer.run(40);
   for (int round = 0; round < 20; ++round)
     EXPECT_EQ(trainer.run(1, broken_forward) + trainer.run(1), 1);
-  EXPECT_EQ(trainer.exponent(), 18);
+  EXPECT_EQ(trainer.exponent(), 17);
 }
 
 TEST(LossTurnsNan, WithFiniteGradientsTrainingGoesOnUnderAWarning) {
@@ -58,7 +58,7 @@ TEST(MisleadingLines, EachChangeIsToldOnceHysteresisHoldsAndTheFloorEndsTheRun) 
       from_deepspeed(R"("initial_scale_power": 2, "hysteresis": 2, "min_loss_scale": 1)"));
   EXPECT_THROW(trainer.run(100, {.gradient = Gradient::inf}), TrainingFailed);
   const std::vector<std::string> said = trainer.said();
-  ASSERT_EQ(said.size(), 11U);
+  ASSERT_EQ(said.size(), 35U);
   EXPECT_THAT(said[0], HasSubstr("Scale held at 4 by hysteresis (1 left)."));
   EXPECT_THAT(said[1], HasSubstr("Scale lowered from 4 to 2."));
   EXPECT_THAT(said[2], HasSubstr("Scale lowered from 2 to 1."));
@@ -68,8 +68,8 @@ TEST(MisleadingLines, EachChangeIsToldOnceHysteresisHoldsAndTheFloorEndsTheRun) 
 
 TEST(MisleadingLines, AScaleThatIsTooLowGoesUp) {
   Trainer trainer(from_deepspeed(R"("initial_scale_power": 0)"));
-  EXPECT_EQ(trainer.run(20), 0);
-  EXPECT_EQ(trainer.exponent(), 18);
+  EXPECT_EQ(trainer.run(40), 0);
+  EXPECT_EQ(trainer.exponent(), 17);
   EXPECT_THAT(trainer.said().front(), HasSubstr("Scale raised from 1 to 2."));
 }
 
@@ -124,10 +124,10 @@ TEST(OverflowAtScaleOne, WithAFloorOfOneEveryRankStopsAndNamesThatSetting) {
   Config config = from_deepspeed(R"("min_loss_scale": 1)");
   config.on_failure = OnFailure::return_decision;
   SummedLoss run(config);
-  for (int step = 0; step < 10; ++step) EXPECT_EQ(run.step(), 0);
+  for (int step = 0; step < 34; ++step) EXPECT_EQ(run.step(), 0);
   for (Trainer& rank : run.ranks()) {
     EXPECT_THAT(rank.said(Severity::error),
-                ElementsAre(AllOf(HasSubstr("step 10: training failed (stuck_at_floor)"),
+                ElementsAre(AllOf(HasSubstr("step 34: training failed (stuck_at_floor)"),
                                   HasSubstr("unset min_loss_scale"))));
   }
 }

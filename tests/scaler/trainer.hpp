@@ -41,9 +41,10 @@ struct Trainer {
 
   // `fp32_only` is the gradient of a parameter that is never held in fp16.
   Evidence evidence(const Batch& batch, double fp32_only = 0) const {
-    std::vector<float> values{
-        static_cast<float>(fp32_only * scaler.scale()),
-        static_cast<float>(batch.gradient_at(scaler.scale()) * scaler.scale())};
+    const auto largest = static_cast<float>(batch.gradient_at(scaler.scale()) * scaler.scale());
+    const bool sound = batch.gradient == Gradient::sound && std::isfinite(largest);
+    std::vector<float> values{static_cast<float>(fp32_only * scaler.scale()), largest,
+                              sound ? largest / 2 : 0};
     const Tensor tensor{values.data(), values.size(), DType::fp32, "layer.weight"};
     const Evidence measured = scaler.measure(batch.loss_value(), {&tensor, 1});
     return batch.route == properties::Route::flag

@@ -32,7 +32,7 @@ struct Config {
   std::optional<double> init_scale{};  // 2^16, or the nearest bound.
   std::optional<double> min_scale{};   // 2^-16. Summed losses need a scale below 1.
   std::optional<double> max_scale{};   // 2^32.
-  std::int64_t patience = 8;           // Skips that no scale can cure, before the run fails.
+  std::int64_t patience = 32;          // Skips that no scale can cure, before the run fails.
   std::optional<double> max_norm{};    // Clip the gradients' L2 norm to this.
 
   // Setting any of these selects the classic estimator in place of the measured one.

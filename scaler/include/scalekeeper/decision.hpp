@@ -14,8 +14,8 @@ enum class Action : std::uint8_t { apply, skip, failed };
 // Why a step was not applied.
 enum class Reason : std::uint8_t {
   none,
-  overflow,             // A lower scale may cure it. All later reasons count toward `patience`.
-  vanished_gradients,   // The scale was lowered too far.
+  overflow,             // A lower scale may cure it.
+  vanished_gradients,   // The scale was lowered too far. All later reasons count toward `patience`.
   nonfinite_loss,       // The forward pass is at fault.
   stuck_at_floor,       // No lower scale is allowed.
   nonfinite_gradients,  // No dynamic scale is in use.

@@ -19,10 +19,17 @@ namespace scalekeeper {
 enum class Severity : std::uint8_t { info, warning, error };
 
 // Warnings never stop a run, and are withdrawn on recovery.
-enum class Warning : std::uint8_t { diverging, stalling, scale_below_one, loss_not_finite };
+enum class Warning : std::uint8_t {
+  diverging,
+  stalling,
+  scale_below_one,
+  loss_not_finite,
+  clipped_while_scaled
+};
 
 inline constexpr std::array all_warnings{Warning::diverging, Warning::stalling,
-                                         Warning::scale_below_one, Warning::loss_not_finite};
+                                         Warning::scale_below_one, Warning::loss_not_finite,
+                                         Warning::clipped_while_scaled};
 
 // What a report says happened to the scale.
 enum class ScaleMove : std::uint8_t {
@@ -45,10 +52,18 @@ struct Divergence {
   bool operator==(const Divergence&) const = default;
 };
 
+// The skips that are not routine, since the run was last free of them.
+struct Repeats {
+  std::uint64_t count = 0;
+  std::uint64_t since_step = 0;
+
+  bool operator==(const Repeats&) const = default;
+};
+
 // Something that happened, as a value. Fields that `kind` does not mention keep their defaults.
 struct Report {
   enum class Kind : std::uint8_t {
-    skip,          // reason, evidence, move, strikes
+    skip,          // reason, evidence, move, strikes, repeats, is_repetition
     failure,       // The same and cause. It is the report of the last skip.
     scale_change,  // move, on a step with no skip or through set_scale()
     state_change,  // state
@@ -70,6 +85,9 @@ struct Report {
   Evidence evidence;
   std::int32_t strikes = 0;  // Skips that count toward `patience`, this one included.
   std::int32_t patience = 0;
+  Repeats repeats;  // This one included.
+  // It says nothing new, so it is only `info`. The 10th, the 100th and so on sum these up.
+  bool is_repetition = false;
   bool origin_sought = false;
   std::optional<Origin> origin;  // Of an incurable skip or a failure, if one was sought and found.
 
@@ -97,7 +115,8 @@ using ReportSink = std::function<void(const Report&)>;
 [[nodiscard]] ReportSink log_to_stderr(Severity least = Severity::warning);
 
 // What to try, most likely first.
-[[nodiscard]] std::string advice(Cause cause, Vocabulary vocabulary = Vocabulary::native);
+[[nodiscard]] std::string advice(Cause cause, Vocabulary vocabulary = Vocabulary::native,
+                                 Scaling scaling = Scaling::dynamic);
 [[nodiscard]] std::string advice(Warning warning);
 
 std::string_view to_string(Warning warning);

@@ -12,7 +12,7 @@
 //
 // A step is applied only if its gradients are finite after unscaling. An overflow lowers the scale,
 // unless the loss shows that the forward pass is at fault. After `patience` skips that no scale can
-// cure, the run fails and says why. On applied steps the scale follows the largest gradient.
+// cure, the run fails and says why. An applied step may raise the scale, and never lowers it.
 #pragma once
 
 #include <cstdint>

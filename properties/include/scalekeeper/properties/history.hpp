@@ -20,6 +20,7 @@ struct Promises {
   std::int64_t skip_limit = 2500;   // The longest run of skips that `no_endless_skipping` allows.
   std::int64_t search_limit = 400;  // The steps within which `finds_a_scale` expects success.
   bool power_of_two = false;
+  bool loss_is_local = false;
   Scaling scaling = Scaling::dynamic;
 };
 
@@ -43,6 +44,7 @@ struct Step {
   std::optional<State> state_before{};
   std::optional<State> state_after{};
   std::optional<std::vector<Report>> reports{};
+  bool repaired = false;  // The aside was a repair, and the scaler accepted it.
 };
 
 struct History {

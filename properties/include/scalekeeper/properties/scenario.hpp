@@ -48,6 +48,7 @@ enum class Aside : std::uint8_t {
   reset,
   set_scale,
   misuse,  // Makes every call that is out of order.
+  repair,
 };
 
 // The same step, several times.
@@ -65,12 +66,14 @@ struct Scenario {
   std::vector<Stretch> script{};
   std::uint32_t ranks = 1;
   Layout layout = Layout::shards;
+  bool communicate = true;  // Otherwise the ranks are replicas that each see only their own loss.
 };
 
 // Any config, several optimizers and ranks, and every aside.
 Scenario generate_scenario(Choose& choose);
 
-// Longer than the bound of `no_endless_skipping`, and than any scaler's usual growth interval.
+// Longer than any run of skips that one optimizer can have by default, and than
+// any scaler's usual growth interval.
 inline constexpr int longest_stretch = 2600;
 
 // One optimizer and checkpoints only, which any scaler can play.
