@@ -20,6 +20,7 @@ target_sources(fuzz_cuda_kernels PRIVATE ../properties/kernels/cuda_backend.cpp)
 fuzz_target(deepspeed_config scalekeeper::properties)
 fuzz_target(events scalekeeper::properties)
 fuzz_target(log scalekeeper::analysis Boost::headers)
+fuzz_target(regret regret_checks)
 fuzz_target(trace scalekeeper::analysis)
 
 # A user's own target, which finds a fault in the example scaler within moments.
