@@ -44,7 +44,7 @@ add_test(NAME spec.liveness_needs_its_assumption
 set_tests_properties(spec.liveness_needs_its_assumption
                      PROPERTIES LABELS spec PASS_REGULAR_EXPRESSION "acceptance cycle \\(at depth")
 
-verifier(pan_ranks ranks DECLARED SAFETY)
+verifier(pan_ranks ranks DECLARED SAFETY COLLAPSE)
 search(ranks_agree pan_ranks "errors: 0")
 
 verifier(pan_ranks_undeclared ranks UNDECLARED SAFETY)

@@ -93,7 +93,7 @@ init {
 #endif
     if
     :: scaling = DYNAMIC; lowest = 0; first = 1; highest = 2; measured = true; hysteresis = 1
-    :: scaling = DYNAMIC; lowest = 0; first = 1; highest = 2; measured = false; hysteresis = 2
+    :: scaling = DYNAMIC; lowest = 0; first = 1; highest = 1; measured = false; hysteresis = 2
     :: scaling = NONE; hysteresis = 1
     fi;
     patience = 2; settle = 2; excuse_for = 1;
