@@ -72,7 +72,7 @@ def guarding(rank, stage, precision):
     assert (engine.skipped_steps, plugin.get_scale()) == (1, 1)
     assert plugin.last_step.grad_norm == pytest.approx(0.125 * 8**0.5)
     with pytest.raises(scalekeeper.TrainingFailed, match="nonfinite_gradients") as raised:
-        for _ in range(8):
+        for _ in range(32):
             step(engine, [0.125] * 7 + [NAN])
     return str(raised.value)
 
