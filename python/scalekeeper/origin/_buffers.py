@@ -33,7 +33,7 @@ def _is_plain(buffer: torch.Tensor | None) -> bool:
         and buffer is not None
         and buffer.layout is torch.strided
         and (buffer.dtype in FLOATS or buffer.dtype in (torch.int64, torch.int32, torch.bool))
-        and not (buffer.is_meta or buffer.is_inference())
+        and not (buffer.is_meta or buffer.is_inference() or 0 in buffer.stride())
     )
 
 
@@ -116,6 +116,7 @@ class Buffers:
                 self._changing.add(number)
         return len(self._changing) > before
 
+    @torch.inference_mode(False)
     def _bind(self) -> None:
         guarded, buffers, self._large = [], [], {}
         for number, (owner, name) in enumerate(self._slots):

@@ -23,6 +23,9 @@ class LiveTrace:
         self._tracer = Tracer(model)
         self._losses: list[torch.Tensor] = []
         self._started = False
+
+    def prepare(self) -> None:
+        """Before the step, as compiled code would call no hook. `close` undoes it."""
         _eager.hold(self)
 
     def start(self) -> None:

@@ -111,8 +111,11 @@ class ModelWatch:
     # During a step.
 
     def _on_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if in_trial() or in_backward():
-            return
+        if not (in_trial() or in_backward()):
+            with _contained():
+                self._note_call(module, args, kwargs)
+
+    def _note_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._buffers and module.training:
             self._buffers.begin_step()
         if not torch.is_grad_enabled():
@@ -162,7 +165,8 @@ class ModelWatch:
         if not capturing():
             with _contained():
                 self._digest(self._number - (0 if self._hears_at_once() else _native.LAG))
-            self._prepare_next_step()
+            with _contained():
+                self._prepare_next_step()
 
     def explain_failure(self, number: int) -> Origin | None:
         """Only within a step do all ranks get here together, and so may search."""
@@ -189,7 +193,8 @@ class ModelWatch:
         trace, calls = self._trace, [] if self._calls is None else self._calls.take()
         self._stop_tracing()
         latest = self._heard[-1].step if self._heard else 0
-        self._number = max(self._number + (not self._hears_at_once()), latest)
+        at_once = self._hears_at_once()
+        self._number = (latest or self._number) if at_once else max(self._number + 1, latest)
         self._steps[self._number] = (
             Step(calls) if trace is None else Step(calls, True, trace.origin)
         )
@@ -199,7 +204,8 @@ class ModelWatch:
             loss, self._loss = self._loss, None
             if any(each.step == self._number and _has_bad_loss(each) for each in self._heard):
                 loss = torch.tensor(math.nan)  # Perhaps another rank's.
-            self._buffers.end_step(loss)
+            with _contained():
+                self._buffers.end_step(loss)
 
     def _digest(self, last: int) -> None:
         """Up to the same step on all ranks, though a rank that read its scaler has heard more."""
@@ -220,6 +226,7 @@ class ModelWatch:
         self._engine.waits = self._rescues or self._search.wants_trace
         if self._search.wants_trace:
             self._trace = LiveTrace(self._model)
+            self._trace.prepare()
             # The others stay as they are, since compiled code is guarded on them.
             rest = (each for each in self._model.modules() if id(each) not in self._hooks.modules)
             self._search_hooks = Hooks(rest, self._on_call)
@@ -259,7 +266,7 @@ def _contained() -> Iterator[None]:
     try:
         yield
     except Exception:
-        logger.warning("the search for an origin failed; training goes on", exc_info=True)
+        logger.warning("watching the model failed; training goes on", exc_info=True)
 
 
 class _Run:
