@@ -116,6 +116,13 @@ test_python() {
   run_pytest tests/python
 }
 
+# These download models from the Hugging Face hub.
+test_models() {
+  build_python
+  # Keeping freed memory saves most of the time that a CPU spends on page faults.
+  MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=8000000000 run_pytest tests/models
+}
+
 test_frameworks() {
   build_python
   run_pytest tests/frameworks

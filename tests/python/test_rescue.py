@@ -5,9 +5,10 @@ import json
 from collections import OrderedDict
 
 import pytest
+import scalekeeper
 import torch
 import torch.nn.functional as F
-from helpers import NAN, step_on, warnings_logged
+from helpers import NAN, snippet, step_on, warnings_logged
 from origin_models import (
     Function,
     Gated,
@@ -205,3 +206,16 @@ def test_the_checkpoint_has_the_list_and_a_reset_keeps_it(tmp_path):
         without_model.load_state_dict(state)
     assert "keep_in_fp32" in said[0]
     assert without_model.state_dict()["fp32_modules"] == ["middle.up"]
+
+
+def test_the_manual(capsys):
+    model = network(Loud)
+    names = {"torch": torch, "scalekeeper": scalekeeper, "device": "cpu", "model": model}
+    names |= {"compute_loss": loss_of, "batch": 0}
+    exec(snippet("docs/nan.md", "locate"), names)
+    assert 'overflowed in "middle.up"' in capsys.readouterr().out
+    exec(snippet("docs/nan.md", "rescue"), names)
+    train(model, names["scaler"], 3)
+    names["model"] = network(Loud)
+    exec(snippet("docs/nan.md", "keep"), names)
+    assert loss_of(names["model"]).isfinite()

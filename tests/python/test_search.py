@@ -8,7 +8,7 @@ import weakref
 
 import pytest
 import torch
-from helpers import NAN, step_on, warnings_logged, weights
+from helpers import DEVICE, NAN, needs_device, no_waiting, step_on, warnings_logged, weights
 from origin_models import (
     Function,
     Loud,
@@ -152,6 +152,22 @@ def test_a_search_changes_no_result(options):
         return weights(model), torch.get_rng_state()
 
     torch.testing.assert_close(run(True), run(False), rtol=0, atol=0)
+
+
+@pytest.mark.gpu
+@needs_device
+@pytest.mark.parametrize("options", [{}, {"replay": True}])
+def test_the_host_waits_only_during_a_search(options):
+    model = network(plain, DEVICE)
+    scaler = GradScaler(DEVICE, model=model, **options)
+    optimizer = torch.optim.Adam(model.parameters(), 0.01, fused=True)
+    with warnings_logged() as said:
+        train(model, scaler, 30, lambda step: NAN if 10 <= step < 17 else 1, optimizer)
+    assert "An input already held" in " ".join(said)
+    x = inputs().to(DEVICE)
+    with no_waiting():
+        for _ in range(8):
+            step_on(scaler, optimizer, model(x).square().mean())
 
 
 def test_a_fault_in_one_of_several_micro_batches():
