@@ -89,7 +89,8 @@ def test_a_copy_is_kept_in_fp32_and_uses_its_own_weights(clone):
 
 @pytest.mark.parametrize("weights", [torch.float32, torch.float16])
 def test_a_model_that_was_already_compiled_follows(weights):
-    model = torch.compile(network(Loud).to(weights), backend="aot_eager", fullgraph=True)
+    whole = torch.__version__ >= "2.11"  # Older ones may break the graph at a kept module.
+    model = torch.compile(network(Loud).to(weights), backend="aot_eager", fullgraph=whole)
     assert not loss_of(model).isfinite()
     keep_in_fp32(model, ["_orig_mod.middle.up"])
     assert loss_of(model).isfinite()

@@ -1,6 +1,7 @@
 """Runs chosen modules in fp32. Parameters keep their types, and the state dict its keys."""
 
 import functools
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -137,6 +138,12 @@ def resolve(model: nn.Module, names: Iterable[str]) -> list[str]:
     return [known[name] for name in names]
 
 
+def _forget_compiled_code() -> None:
+    """An older torch.compile does not notice that a module's `forward` was replaced."""
+    if torch.__version__ < "2.11" and "torch._dynamo" in sys.modules:
+        torch.compiler.reset()
+
+
 def move_to_fp32(model: nn.Module, regions: list[str]) -> Undo:
     """Every module in a region is wrapped, as activation checkpointing may call any of them."""
     modules = [(n, each) for n, each in named_modules(model) if inside_wrapper(each) is None]
@@ -152,12 +159,14 @@ def move_to_fp32(model: nn.Module, regions: list[str]) -> Undo:
             around = any(is_within(region, name) for region in regions)
             if around or next(module.parameters(recurse=False), None) is not None:
                 _wrap(module, _forward_beside_fp32)
+    _forget_compiled_code()
 
     def undo() -> None:
         for module, forward in before:
             vars(module).pop("forward", None)
             if forward is not None:
                 module.forward = forward
+        _forget_compiled_code()
 
     return undo
 

@@ -20,7 +20,7 @@ from ._calls import Calls
 from ._fp32 import require_movable, resolve
 from ._hooks import Hooks
 from ._live import LiveTrace
-from ._modules import entrances, require_module
+from ._modules import entrances, require_module, unwrapped
 from ._origin import Origin
 from ._peers import Peers
 from ._places import in_backward
@@ -116,10 +116,11 @@ class ModelWatch:
                 self._note_call(module, args, kwargs)
 
     def _note_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        if self._buffers and module.training:
+        # In PyTorch 2.4, the wrapper of a compiled model is always `training`.
+        if self._buffers and unwrapped(module).training:
             self._buffers.begin_step()
         if not torch.is_grad_enabled():
-            if self._trace is not None and not self._model.training:
+            if self._trace is not None and not unwrapped(self._model).training:
                 self._trace.note_evaluation()
             return
         members = ChainMap(self._hooks.modules, self._search_hooks.modules)
