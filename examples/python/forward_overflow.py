@@ -12,7 +12,7 @@ def train(scaler: Any) -> None:
     torch.manual_seed(0)
     first, last = torch.nn.Linear(16, 32), torch.nn.Linear(32, 1)
     model = torch.nn.Sequential(first, torch.nn.ReLU(), last).to(DEVICE)
-    optimizer = torch.optim.Adam(model.named_parameters(), lr=1e-2)
+    optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
     for step in range(1, 301):
         if step == 101:
             # The same function, with the large activations that bf16 pretraining can leave.

@@ -103,7 +103,8 @@ def step_with(scaler, optimizer, gradient, loss=1.0):
 
 def lone_weight(kind=torch.optim.SGD, device="cpu", **settings):
     weight = torch.nn.Parameter(torch.zeros(4, device=device))
-    return weight, kind([("weight", weight)], **({"lr": 1.0} | settings))
+    group = {"params": [weight], "param_names": ["weight"]}  # PyTorch 2.4 takes no named pairs.
+    return weight, kind([group], **({"lr": 1.0} | settings))
 
 
 def weights(model):
