@@ -161,9 +161,7 @@ class GradScaler(Readings, PrivateNames, Joinable):
         tracked = self._track(optimizer)
         stage = self._leftovers.stage(tracked)
         if stage is Stage.stepped and not self._engine.checked(tracked.number):
-            return (
-                tracked  # accelerate unscales for every optimizer, also one that has just stepped.
-            )
+            return tracked  # accelerate unscales for all, even one that has just stepped.
         if stage is Stage.stepped:
             raise RuntimeError("unscale_() is being called after step(); call update() first")
         if stage is Stage.checked and not self._engine.checked(tracked.number):
@@ -212,7 +210,8 @@ class GradScaler(Readings, PrivateNames, Joinable):
             self._end_step()
         elif new_scale is None and self.state != "failed":
             raise RuntimeError("update() was called, but neither step() nor unscale_() was")
-        self._set_scale(new_scale)
+        if new_scale is not None:
+            self._set_scale(new_scale)
 
     def _end_step(self) -> None:
         self._move_scale(self._engine.update)
@@ -234,7 +233,8 @@ class GradScaler(Readings, PrivateNames, Joinable):
         try:
             self._engine.raising(call, *arguments)
         finally:
-            self._leftovers.catch_up()
+            if self._leftovers.held.behind:
+                self._leftovers.held.catch_up()
             self._scales.refresh()
             self._engine.report()
 
@@ -250,11 +250,10 @@ class GradScaler(Readings, PrivateNames, Joinable):
                     f"a GradScaler serves up to {number} optimizers; use a second one"
                 )
             self._engine.reopen(number)
-            tracked = self._optimizers[optimizer] = TrackedOptimizer(
-                self._engine, number, optimizer
-            )
+            tracked = TrackedOptimizer(self._engine, number, optimizer)
+            self._leftovers.add(tracked, optimizer)
+            self._optimizers[optimizer] = tracked
         tracked.follow(optimizer, self._topology.model)
-        self._leftovers.claim(tracked)
         return tracked
 
     def _check(
@@ -275,7 +274,8 @@ class GradScaler(Readings, PrivateNames, Joinable):
         found = tracked.check(
             optimizer, topology, self._scales, must_write, never_cleared=uncleared, **options
         )
-        self._leftovers.end_check(tracked)
+        if tracked.is_shared:
+            self._leftovers.end_shared_check(tracked)
         return found
 
     # What happened.

@@ -1,131 +1,82 @@
-"""Gradients that outlive a call, and how each is kept at the scale that it will be unscaled by.
+"""Gradients that were checked, and are still there when something new happens to them.
 
-A gradient can meet three things between its backward pass and its optimizer's step.
-
-- The scale moves, as another optimizer's step ends. It is then multiplied along, at once if its
-  optimizer is known, and otherwise before the next backward pass or its optimizer's first check.
-- It was unscaled, and a new backward pass is about to add to it. It is then scaled again first.
-- It is replaced by a new one. Its optimizer's old decision is then forgotten.
+A backward pass that is about to add to them finds them scaled again. When new ones take their
+place, their optimizer's old decision is forgotten.
 """
 
 import functools
 import threading
 import weakref
-from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ._devices import capturing, never_compiled
 from ._engine import Engine
 from ._gradients import Gradients
+from ._held import BACKWARD, SEARCHED_UPDATES, HeldGradients, with_gradients
 from ._native import MOST_OPTIMIZERS, Mark, Stage
-from ._optimizer import Stamp, TrackedOptimizer
+from ._optimizer import TrackedOptimizer
 from ._reporting import logger
-from .masters import forget_original, is_served, use_again, widen
+from .masters import forget_original, is_served, use_again
 
-# For this many updates, each loss's graph is searched for parameters that no optimizer has claimed.
-SEARCHED_UPDATES = 16
-UPDATE, BACKWARD = Mark.update(), Mark.backward()
+READY, CHECKED, INTERRUPTED, STEPPED = Stage.ready, Stage.checked, Stage.interrupted, Stage.stepped
 
 
-@dataclass
+@dataclass(slots=True)
 class History:
-    """What has happened since an optimizer's latest check."""
+    """What had happened by an optimizer's latest check, and what has since."""
 
-    backward_passes: int = 0  # The totals at that check.
+    backward_passes: int = 0  # The scaler's totals at that check.
     made_by_hand: int = 0
     steps: int = 0
-    checks: int = 0  # Its own, in all.
-    followed_backward: bool = False  # A backward pass came before that check.
+    checks: int = 0  # The optimizer's own.
     # Every backward pass has found its last gradients still there. None until one has looked.
     uncleared: bool | None = None
     hooks: list[Any] = field(default_factory=list)
     claimed: list[torch.Tensor] = field(default_factory=list)
 
-
-def _remove(hooks: list[Any]) -> None:
-    while hooks:
-        hooks.pop().remove()
-
-
-def _with_gradients(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
-    return [parameter for parameter in parameters if parameter.grad is not None]
-
-
-def _parameters_under(root: Any) -> list[torch.Tensor]:
-    nodes, seen = [root], {root}
-    for node in nodes:
-        for following, _ in node.next_functions:
-            if following is not None and following not in seen:
-                seen.add(following)
-                nodes.append(following)
-    leaves = (node.variable for node in nodes if node.name().endswith("AccumulateGrad"))
-    return [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+    def remove_hooks(self) -> None:
+        while self.hooks:
+            self.hooks.pop().remove()
 
 
 class Leftovers:
     def __init__(self, engine: Engine) -> None:
+        self.held = HeldGradients(engine)
+        self.steps = 0
         self._engine = engine
-        self._histories = weakref.WeakKeyDictionary[TrackedOptimizer, History]()
-        self._lists = {"held": Gradients(), "other": Gradients()}
-        self._backward_passes = self._made_by_hand = self._updates = self.steps = 0
-        self._unclaimed: Any = WeakIdKeyDictionary()
-        # Gradients that are still at the scale from before an update.
-        self._held: list[Stamp] = []
-        self._held_unclaimed: list[Stamp] = []
+        # Replaced and never changed, since an optimizer may be collected in the middle of a loop.
+        self._histories: dict[TrackedOptimizer, History] = {}
+        self._backward_passes = self._made_by_hand = 0
         # Replays of a CUDA graph run no Python. They set this, and each check clears its entry.
         self._replayed: torch.Tensor | None = None
         self._lock = threading.RLock()  # Autograd has a thread for each device.
+        self._measured = Gradients()
         self._warned = False
 
     @property
     def captured(self) -> bool:
         return self._replayed is not None
 
-    def _rescale(self, gradients: list[Any], mark: Mark, whole: bool = False) -> None:
-        if gradients:
-            collected = self._lists["held" if mark is UPDATE else "other"]
-            try:
-                collected.collect_tensors(gradients)
-                self._engine.rescale(collected.native, mark, whole)
-            finally:
-                collected.release()
-
-    def _widened(self, parameters: Iterable[Any]) -> list[torch.Tensor]:
-        """Their gradients. With master weights these may be fp32, and then lose nothing."""
-        for parameter in parameters:
-            if is_served(parameter) and not self.captured:
-                widen(parameter)
-        return [parameter.grad for parameter in parameters]
-
-    # When the scale moves.
+    def add(self, tracked: TrackedOptimizer, optimizer: torch.optim.Optimizer) -> None:
+        self._histories = self._histories | {tracked: History()}
+        weakref.finalize(optimizer, _forget, weakref.ref(self), weakref.ref(tracked))
 
     def hold(self) -> None:
-        """Call this before anything that may move the scale, and `catch_up` after it."""
-        self.catch_up()
-        self._updates += 1
-        if self._unclaimed:
-            self._held_unclaimed = list(map(Stamp, _with_gradients(self._unclaimed)))
-        ready = [each for each in self._histories if self._stage(each) is Stage.ready]
-        held = [p for tracked in ready for p in _with_gradients(tracked.leaves)]
-        if held and any(tracked.shares_parameters for tracked in ready):
-            used = {id(p) for each in self._histories if each not in ready for p in each.leaves}
-            held = [parameter for parameter in held if id(parameter) not in used]
-        if held and self._engine.scaled:
-            self._engine.note(UPDATE)
-            self._held = list(map(Stamp, held))
-
-    def catch_up(self) -> None:
-        """Doing this twice is harmless, so it also mends what an interrupt has left undone."""
-        if self._held:
-            unchanged = [stamp.parameter for stamp in self._held if not stamp.changed]
-            gradients = self._widened(unchanged)
-            self._held = list(map(Stamp, unchanged))
-            self._rescale(gradients, UPDATE, whole=True)
-            self._held = []
+        """Call this before anything that may move the scale, and `held.catch_up` after it."""
+        if self.held.behind:
+            self.held.catch_up()
+        engine, waiting = self._engine, []
+        for tracked in self._histories:
+            if engine.stage(tracked.number) is not READY:
+                if engine.checked(tracked.number) or not self._has_new_gradients(tracked):
+                    continue
+                self.start_afresh(tracked)
+            theirs = {id(leaf) for other in self._sharers(tracked) for leaf in other.leaves}
+            waiting += [p for p in with_gradients(tracked.leaves) if id(p) not in theirs]
+        self.held.hold(waiting)
 
     # When a backward pass comes.
 
@@ -136,54 +87,49 @@ class Leftovers:
             return
         if scaled.is_cuda and capturing():
             if self._replayed is None:
-                self._replayed = torch.empty(
-                    MOST_OPTIMIZERS, dtype=torch.bool, device=scaled.device
-                )
+                self._replayed = scaled.new_empty(MOST_OPTIMIZERS, dtype=torch.bool)
+                self.held.may_widen = False
             self._replayed.fill_(True)
-        elif self._updates < SEARCHED_UPDATES and self._engine.scaled:
-            claimed = {id(p) for tracked in self._histories for p in tracked.leaves}
-            self._unclaimed.update(
-                (p, None) for p in _parameters_under(node) if id(p) not in claimed
-            )
+        elif self.held.updates < SEARCHED_UPDATES and self._engine.scaled:
+            self.held.search(node, (p for tracked in self._histories for p in tracked.leaves))
         node.register_prehook(self._before_backward)
 
     @never_compiled
     def _before_backward(self, _: Any) -> None:
-        self.catch_up()
-        stamps, self._held_unclaimed = self._held_unclaimed, []
-        unchanged = [stamp.parameter for stamp in stamps if not stamp.changed]
-        self._rescale(self._widened([p for p in unchanged if p in self._unclaimed]), BACKWARD)
-        self._engine.note(BACKWARD)
+        if self.held.behind:
+            self.held.catch_up()
+        self.held.before_backward(seen=True)
         self._backward_passes += 1
-        for tracked, history in list(self._histories.items()):
-            stage = self._stage(tracked)
-            if stage is Stage.ready and not history.uncleared:
+        for tracked, history in self._histories.items():
+            stage = self._engine.stage(tracked.number)
+            if stage is READY and not history.uncleared:
                 continue
-            left, stamp = _with_gradients(tracked.leaves), tracked.stamp
-            if stage is Stage.stepped and stamp and stamp.parameter.grad is not None:
-                left = [] if stamp.changed else left  # zero_grad(set_to_none=False)
-            if left and capturing():
-                left = []  # What a replay will find is not known.
-            self._look_for_uncleared(tracked, history, left)
-            if stage is not Stage.ready:
-                self._guard(tracked, history, left)
+            left, stamp = with_gradients(tracked.leaves), tracked.stamp
+            if left and stage is STEPPED and stamp and stamp.parameter.grad is not None:
+                left = [] if stamp.changed else left  # By zero_grad(set_to_none=False).
+            if left and not capturing():  # What a replay will find is not known.
+                history.uncleared = self._are_uncleared(tracked, history, left)
+                if stage is not READY:
+                    self._guard(tracked, history, left)
+            else:
+                history.uncleared = False
+                self._reopen(tracked)
 
-    def _look_for_uncleared(self, tracked: TrackedOptimizer, history: History, left: Any) -> None:
+    def _are_uncleared(self, tracked: TrackedOptimizer, history: History, left: Any) -> bool:
         """This waits for the values, so it looks only after a skip and in the first steps."""
         decision = self._engine.decision(tracked.number)
         skipped = decision is not None and not decision.apply
-        if history.uncleared is False or not left or not (skipped or history.checks <= 2):
-            history.uncleared = False
-            return
-        census = self._lists["other"].census_of([parameter.grad for parameter in left])
-        history.uncleared = census.offenders > 0 if skipped else census.max_abs > 0
+        if history.uncleared is False or not (skipped or history.checks <= 2):
+            return False
+        census = self._measured.census_of([parameter.grad for parameter in left])
+        return census.offenders > 0 if skipped else census.max_abs > 0
 
     def _guard(self, tracked: TrackedOptimizer, history: History, left: list[Any]) -> None:
         """Sees to it that the pass does not add scaled values to the unscaled ones in `left`."""
-        _remove(history.hooks)
-        pending = self._stage(tracked) is Stage.checked
+        history.remove_hooks()
+        pending = self._engine.stage(tracked.number) is CHECKED
         may_be_anothers = self._engine.checked(tracked.number) and len(self._histories) > 1
-        if left and pending and tracked.hides_accumulation and may_be_anothers:
+        if pending and tracked.hides_accumulation and may_be_anothers:
             raise RuntimeError(
                 "a backward pass began between unscale_() and step(), and under FSDP there is no "
                 "telling whether it adds to those gradients; call step() before it"
@@ -191,23 +137,16 @@ class Leftovers:
         has_halves = tracked.masters is not None and (
             not pending or any(parameter.grad.dtype is torch.float16 for parameter in left)
         )
-        if not left or tracked.hides_accumulation or has_halves:
-            self._scale_again(tracked, left)
+        if tracked.hides_accumulation or has_halves:
+            self._scale_again(tracked, left, [])
             return
         # The pass may be another model's, so nothing is touched until it arrives.
         gradients = [weakref.ref(parameter.grad) for parameter in left]
-        hook = functools.partial(self._on_arrival, weakref.ref(tracked), gradients)
+        hook = functools.partial(_on_arrival, weakref.ref(self), weakref.ref(tracked), gradients)
         history.hooks += (p.register_hook(hook) for p in tracked.leaves if p.requires_grad)
 
-    @never_compiled
-    def _on_arrival(self, reference: Any, gradients: list[Any], _: Any) -> None:
-        with self._lock:
-            if (tracked := reference()) is not None and self._stage(tracked) is not Stage.ready:
-                alive = [gradient for each in gradients if (gradient := each()) is not None]
-                self._scale_again(tracked, [], alive)
-
-    def _scale_again(self, tracked: TrackedOptimizer, left: list[Any], written: Any = ()) -> None:
-        """Brings gradients back to the present scale, and forgets their decision."""
+    def _scale_again(self, tracked: TrackedOptimizer, left: list[Any], written: list[Any]) -> None:
+        """Brings the gradients of `left`, and those `written`, back to the present scale."""
         # Where another optimizer has had the gradient since, that one does this.
         theirs = {id(p.grad) for other in self._sharers(tracked) for p in other.leaves}
         left = [parameter for parameter in left if id(parameter.grad) not in theirs]
@@ -215,7 +154,7 @@ class Leftovers:
         gradients = written + [parameter.grad for parameter in left]
         for gradient in gradients if tracked.masters is not None else ():
             forget_original(gradient)
-        if self._stage(tracked) is Stage.interrupted:
+        if self._engine.stage(tracked.number) is INTERRUPTED:
             # Some of them may have been applied, and some unscaled. That batch is given up.
             for gradient in gradients:
                 gradient.detach().zero_()
@@ -226,71 +165,61 @@ class Leftovers:
     def _undo_unscaling(self, tracked: TrackedOptimizer, left: Any, written: Any = ()) -> None:
         # Masters receive the results for fp16 gradients, and a fused optimizer writes its own.
         number, engine = tracked.number, self._engine
-        if not engine.scaled:
-            return
         halves = [p for p in left if is_served(p) and p.grad.dtype is torch.float16]
         apart = set(map(id, halves))
         in_place = [*written, *(p.grad for p in left if id(p) not in apart)]
-        unwritten = self._stage(tracked) is Stage.checked and engine.verdict(number).folded
-        self._rescale(self._widened(halves), Mark.found(number))
-        self._rescale(in_place, Mark.found(number) if unwritten else Mark.left(number))
+        unwritten = engine.stage(number) is CHECKED and engine.verdict(number).folded
+        self.held.rescale(self.held.widened(halves), Mark.found(number))
+        self.held.rescale(in_place, Mark.found(number) if unwritten else Mark.left(number))
 
     def _sharers(self, tracked: TrackedOptimizer) -> list[TrackedOptimizer]:
         """The other optimizers that may have unscaled one of this one's gradients."""
-        others = self._histories if tracked.shares_parameters else ()
-        return [
-            each for each in others if each is not tracked and self._stage(each) is not Stage.ready
-        ]
+        others = [each for each in self._histories if each is not tracked and tracked.is_shared]
+        return [each for each in others if self._engine.stage(each.number) is not READY]
 
     # When an optimizer is checked.
 
-    def claim(self, tracked: TrackedOptimizer) -> None:
-        """Takes up an optimizer that is new, or has new parameters."""
-        if (history := self._histories.get(tracked)) is None:
-            history = self._histories[tracked] = History()
-            weakref.finalize(tracked, _remove, history.hooks)
-        if history.claimed is tracked.leaves:
-            return
+    def stage(self, tracked: TrackedOptimizer) -> Stage:
+        """The optimizer's stage, which is `ready` again if it has new gradients."""
+        history = self._histories[tracked]
+        if history.claimed is not tracked.leaves:
+            self._claim(tracked, history)
+        if self.held.behind:
+            self.held.catch_up()
+        if (stage := self._engine.stage(tracked.number)) is READY:
+            return stage
+        # Gradients that come without a backward pass may be new whenever a step has ended.
+        unannounced = history.backward_passes == 0 or self._replayed is not None
+        step_has_ended = stage is STEPPED and not self._engine.checked(tracked.number)
+        if (step_has_ended and unannounced) or self._has_new_gradients(tracked):
+            self.start_afresh(tracked)
+            return READY
+        return stage
+
+    def _claim(self, tracked: TrackedOptimizer, history: History) -> None:
         mine, known = set(map(id, tracked.leaves)), set(map(id, history.claimed))
         for other in self._histories:
             if other is not tracked and (common := mine.intersection(map(id, other.leaves))):
-                other.shares_parameters = tracked.shares_parameters = True
+                other.is_shared = tracked.is_shared = True
                 known |= common
-        new = [parameter for parameter in tracked.leaves if id(parameter) not in known]
-        for parameter in new if self._unclaimed else ():
-            self._unclaimed.pop(parameter, None)
         history.claimed = tracked.leaves
-        if self._updates > 0 and self._engine.scaled:
-            self._rescale(self._widened(_with_gradients(new)), BACKWARD)
-
-    def stage(self, tracked: TrackedOptimizer) -> Stage:
-        """The optimizer's stage, which is `ready` again if it has new gradients."""
-        self.catch_up()
-        if (stage := self._stage(tracked)) is Stage.ready:
-            return stage
-        # Gradients that have never come with a word from us may be new whenever a step has ended.
-        unannounced = self.captured or not self._histories[tracked].followed_backward
-        step_has_ended = stage is Stage.stepped and not self._engine.checked(tracked.number)
-        if (step_has_ended and unannounced) or self._has_new_gradients(tracked):
-            self.start_afresh(tracked)
-            return Stage.ready
-        return stage
+        self.held.claim([parameter for parameter in tracked.leaves if id(parameter) not in known])
 
     def start_afresh(self, tracked: TrackedOptimizer) -> None:
         """For gradients that came from no backward pass of which we heard."""
-        self._held_unclaimed = []
-        self._engine.note(BACKWARD)
-        for each in (tracked, *self._sharers(tracked)):
-            if each is tracked or self._stage(each) is Stage.stepped:
-                self._reopen(each)
+        self.held.before_backward(seen=False)
+        self._reopen(tracked)
+        for other in self._sharers(tracked) if tracked.is_shared else ():
+            if self._engine.stage(other.number) is STEPPED:
+                self._reopen(other)
 
     def _has_new_gradients(self, tracked: TrackedOptimizer) -> bool:
         """A backward pass tells us so itself. This is for replays, and gradients set by hand."""
-        history, stamp = self._histories[tracked], tracked.stamp
+        history, stamp, number = self._histories[tracked], tracked.stamp, tracked.number
         announced = history.made_by_hand != self._made_by_hand
         unseen = history.backward_passes == self._backward_passes
-        pending = self._stage(tracked) is Stage.checked
-        if pending and self._engine.checked(tracked.number):
+        pending = self._engine.stage(number) is CHECKED
+        if pending and self._engine.checked(number):
             # The user may be clipping them, or doing anything else to them.
             return announced and (stamp is None or stamp.changed)
         if (
@@ -299,8 +228,7 @@ class Leftovers:
             or (announced and unseen)
         ):
             return True
-        replayed = self._replayed
-        return replayed is not None and not capturing() and bool(replayed[tracked.number])
+        return self._replayed is not None and not capturing() and bool(self._replayed[number])
 
     def was_kept_for_later(self, tracked: TrackedOptimizer) -> bool:
         """Whether gradients that were unscaled before an update still await their step."""
@@ -309,20 +237,10 @@ class Leftovers:
 
     def begin_check(self, tracked: TrackedOptimizer) -> bool:
         """Returns whether a skipped step's gradients were never cleared."""
-        remaining = (
-            {id(p): p for p in _with_gradients(tracked.leaves)} if tracked.shares_parameters else {}
-        )
-        for other in self._sharers(tracked):
-            if self._has_new_gradients(other):
-                self._reopen(other)
-            else:
-                common: Any = [remaining.pop(id(p)) for p in other.leaves if id(p) in remaining]
-                self._undo_unscaling(other, common)
-                for parameter in common:
-                    use_again(parameter.grad)
+        if tracked.is_shared:
+            self._take_over_shared(tracked)
         history = self._histories[tracked]
-        uncleared, history.uncleared = bool(history.uncleared), None
-        history.followed_backward = self._backward_passes > 0
+        uncleared, history.uncleared = history.uncleared, None
         history.backward_passes, history.made_by_hand = self._backward_passes, self._made_by_hand
         history.steps, history.checks = self.steps, history.checks + 1
         if self._replayed is not None:
@@ -332,18 +250,47 @@ class Leftovers:
                 self._warned = True
                 logger.warning("gradients are adding up from step to step; is zero_grad() missing?")
             return False
-        return uncleared
+        return uncleared is True
 
-    def end_check(self, tracked: TrackedOptimizer) -> None:
+    def _take_over_shared(self, tracked: TrackedOptimizer) -> None:
+        remaining = {id(parameter): parameter for parameter in with_gradients(tracked.leaves)}
+        for other in self._sharers(tracked):
+            if self._has_new_gradients(other):
+                self._reopen(other)
+                continue
+            common = [remaining.pop(id(p)) for p in other.leaves if id(p) in remaining]
+            self._undo_unscaling(other, common)
+            for parameter in common:
+                use_again(parameter.grad)
+
+    def end_shared_check(self, tracked: TrackedOptimizer) -> None:
         """What it did to a shared gradient is no sign that another optimizer has new ones."""
         for other in self._sharers(tracked):
             other.take_stamp()
 
-    def _stage(self, tracked: TrackedOptimizer) -> Stage:
-        return self._engine.stage(tracked.number)
-
     def _reopen(self, tracked: TrackedOptimizer) -> None:
-        _remove(self._histories[tracked].hooks)
+        if (history := self._histories[tracked]).hooks:
+            history.remove_hooks()
         if tracked.masters is not None:
             tracked.masters.return_gradients()
         self._engine.reopen(tracked.number)
+
+
+# What the model and the optimizer hold of us is weak, so that they keep no scaler alive.
+
+
+def _forget(owner: "weakref.ref[Leftovers]", gone: "weakref.ref[TrackedOptimizer]") -> None:
+    if (leftovers := owner()) is not None and (tracked := gone()) is not None:
+        histories = dict(leftovers._histories)
+        histories.pop(tracked).remove_hooks()
+        leftovers._histories = histories
+
+
+@never_compiled
+def _on_arrival(owner: Any, reached: Any, gradients: list[Any], _: Any) -> None:
+    leftovers, tracked = owner(), reached()
+    if leftovers is not None and tracked is not None:
+        with leftovers._lock:
+            if leftovers._engine.stage(tracked.number) is not READY:
+                alive = [gradient for each in gradients if (gradient := each()) is not None]
+                leftovers._scale_again(tracked, [], alive)

@@ -44,7 +44,7 @@ class TrackedOptimizer:
         self.parameters: list[torch.Tensor] = []
         self.leaves: list[torch.Tensor] = []  # The model's: for a master, its fp16 parameter.
         self.hides_accumulation = False  # FSDP adds to the gradients, and autograd does not.
-        self.shares_parameters = False  # With another optimizer.
+        self.is_shared = False  # Another optimizer has some of its parameters.
         self.stamp: Stamp | None = None  # Of its first gradient, as we last left it.
         self.masters = masters_of(optimizer)
         self._engine = engine
@@ -113,7 +113,7 @@ class TrackedOptimizer:
         sharing = SILENT if topology is None else self._sharing
         gradients = self._gradients
         # Another optimizer will find a shared gradient as this one leaves it.
-        must_write = must_write or self.shares_parameters
+        must_write = must_write or self.is_shared
         sources: Sources = {} if self.masters is None else self.masters.lend_gradients(must_write)
         folds = Writer.optimizer if self._fused else Writer.if_applied
         try:
@@ -200,9 +200,10 @@ class TrackedOptimizer:
 
     @never_compiled
     def _begin_step(self, optimizer: Any) -> bool:
-        self._take_back(optimizer)  # An interrupt may have left them.
-        is_retry = self._engine.stage(self.number) is Stage.interrupted
-        if is_retry and self.masters is not None and not self.masters.lent:
+        if self._given:
+            self._take_back(optimizer)  # An interrupt may have left them.
+        unlent = self.masters is not None and not self.masters.lent
+        if unlent and self._engine.stage(self.number) is Stage.interrupted:
             raise RuntimeError("these gradients were already used; run the backward pass again")
         verdict = self._engine.raising(self._engine.begin_step, self.number)
         if verdict.apply and (verdict.on_gpu or verdict.folded):
@@ -218,7 +219,8 @@ class TrackedOptimizer:
 
     @never_compiled
     def _end_step(self, optimizer: torch.optim.Optimizer, completed: bool) -> None:
-        self._take_back(optimizer)
+        if self._given:
+            self._take_back(optimizer)
         self.take_stamp()
         if completed:
             if self.masters is not None:

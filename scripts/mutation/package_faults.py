@@ -13,11 +13,11 @@ class Fault(NamedTuple):
 
 # fmt: off
 PACKAGE_FAULTS = [
-    Fault("held gradients do not follow the scale", "oracle", "_leftovers.py",
-          "self._rescale(gradients, UPDATE, whole=True)", "pass"),
+    Fault("held gradients do not follow the scale", "oracle", "_held.py",
+          "self.rescale(gradients, UPDATE)", "pass"),
     Fault("a new optimizer's gradients are taken to be at the present scale", "oracle",
-          "_leftovers.py", "self._rescale(self._widened(_with_gradients(new)), BACKWARD)", "pass"),
-    Fault("unclaimed gradients are not looked for", "oracle", "_leftovers.py",
+          "_held.py", "if self.updates > 0:", "if False:"),
+    Fault("unclaimed gradients are not looked for", "oracle", "_held.py",
           "SEARCHED_UPDATES = 16", "SEARCHED_UPDATES = 0"),
     Fault("a backward pass adds to unscaled gradients", "oracle", "_leftovers.py",
           "self._undo_unscaling(tracked, left, written)", "pass"),
@@ -26,8 +26,8 @@ PACKAGE_FAULTS = [
     Fault("a shared gradient is unscaled twice", "oracle", "_leftovers.py",
           "self._undo_unscaling(other, common)", "pass"),
     Fault("fp16 leftovers are taken to be unscaled", "oracle", "_leftovers.py",
-          "self._rescale(self._widened(halves), Mark.found(number))",
-          "self._rescale(self._widened(halves), Mark.left(number))"),
+          "self.held.rescale(self.held.widened(halves), Mark.found(number))",
+          "self.held.rescale(self.held.widened(halves), Mark.left(number))"),
     Fault("a step is not ended for the user", "oracle", "_grad_scaler.py",
           "if self._engine.checked(tracked.number): # An exception", "if False:  # An exception"),
     Fault("a fused optimizer is not given the scale", "oracle", "_optimizer.py",

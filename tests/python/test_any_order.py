@@ -211,11 +211,24 @@ class AnyOrder(RuleBasedStateMachine):
         assert scale in (None, saved, self.scaler.get_scale()), "an edited scale was ignored"
         self.may_update = False
 
-    @rule(reached=reached, set_to_none=st.booleans(), unscales=st.booleans(), each=st.booleans())
-    def a_whole_batch(self, reached, set_to_none, unscales, each):
+    def set_by_hand(self, reached):
+        self.scaler.scale(torch.ones((), device=self.device))
+        for w, value in reached.items():
+            self.model[w].grad = torch.full_like(self.model[w], self.scaler.get_scale()) * value
+            self.true[w] = {value, INF} if value == LARGE and self.in_fp16 else {value}
+        self.stages = ["new" if reached.keys() & mine else "used" for mine in self.trains]
+        self.may_update = False
+
+    @rule(
+        reached=reached,
+        way=st.sampled_from(["set to None", "zeroed", "by hand"]),
+        unscales=st.booleans(),
+        each=st.booleans(),
+    )
+    def a_whole_batch(self, reached, way, unscales, each):
         """As a loop would run it, whatever came before. With `each`, as accelerate would."""
-        self.zero_grad(0, set_to_none, through_model=True)
-        self.backward(reached)
+        self.zero_grad(0, way != "zeroed", through_model=True)
+        (self.set_by_hand if way == "by hand" else self.backward)(reached)
         stepped = [n for n in range(OPTIMIZERS) if self.stages[n] == "new"]
         for n in stepped if unscales else ():
             self.unscale(n)

@@ -1,0 +1,108 @@
+"""Gradients that wait for their optimizer's step while the scale moves.
+
+They are multiplied along with it: at once if their optimizer is known, and otherwise before the
+next backward pass or at their optimizer's first check.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ._engine import Engine
+from ._gradients import Gradients
+from ._native import Mark
+from ._optimizer import Stamp
+from .masters import is_served, widen
+
+# For this many updates, each loss's graph is searched for parameters that no optimizer has claimed.
+SEARCHED_UPDATES = 16
+UPDATE, BACKWARD = Mark.update(), Mark.backward()
+
+
+def with_gradients(parameters: Iterable[torch.Tensor]) -> list[Any]:
+    return [parameter for parameter in parameters if parameter.grad is not None]
+
+
+def _parameters_under(root: Any) -> list[torch.Tensor]:
+    nodes, seen = [root], {root}
+    for node in nodes:
+        for following, _ in node.next_functions:
+            if following is not None and following not in seen:
+                seen.add(following)
+                nodes.append(following)
+    leaves = (getattr(node, "variable", None) for node in nodes if not node.next_functions)
+    return [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
+
+
+def _unchanged(stamps: list[Stamp]) -> list[torch.Tensor]:
+    return [stamp.parameter for stamp in stamps if not stamp.changed]
+
+
+class HeldGradients:
+    def __init__(self, engine: Engine) -> None:
+        self.updates = 0
+        self.behind: list[Stamp] = []  # Still at the scale from before an update.
+        self.may_widen = True  # A CUDA graph needs its gradients to stay where they are.
+        self._engine = engine
+        self._lists = {"held": Gradients(), "other": Gradients()}
+        self._unclaimed: Any = None  # A weak set of parameters, while there are any.
+        self._unclaimed_behind: list[Stamp] = []
+
+    def rescale(self, gradients: list[Any], mark: Mark) -> None:
+        """Brings gradients from the marked scale to the present one."""
+        if gradients and self._engine.scaled:
+            collected = self._lists["held" if mark is UPDATE else "other"]
+            try:
+                collected.collect_tensors(gradients)
+                self._engine.rescale(collected.native, mark, mark is UPDATE)
+            finally:
+                collected.release()
+
+    def widened(self, parameters: list[Any]) -> list[torch.Tensor]:
+        """Their gradients. With master weights these may be fp32, and then lose nothing."""
+        for parameter in parameters if self.may_widen and self._engine.scaled else ():
+            if is_served(parameter):
+                widen(parameter)
+        return [parameter.grad for parameter in parameters]
+
+    def hold(self, parameters: list[torch.Tensor]) -> None:
+        """Call this before anything that may move the scale, and `catch_up` after it."""
+        self.updates += 1
+        if self._unclaimed is not None:
+            self._unclaimed_behind = list(map(Stamp, with_gradients(self._unclaimed)))
+        if parameters:
+            self._engine.note(UPDATE)
+            self.behind = list(map(Stamp, parameters))
+
+    def catch_up(self) -> None:
+        """Doing this twice is harmless, so it also mends what an interrupt has left undone."""
+        parameters = _unchanged(self.behind)
+        gradients = self.widened(parameters)
+        self.behind = list(map(Stamp, parameters))
+        self.rescale(gradients, UPDATE)
+        self.behind = []
+
+    def search(self, root: Any, claimed: Iterable[torch.Tensor]) -> None:
+        """Notes the other parameters that a backward pass from `root` will reach."""
+        known = set(map(id, claimed))
+        if found := [p for p in _parameters_under(root) if id(p) not in known]:
+            self._unclaimed = self._unclaimed or WeakIdKeyDictionary()
+            self._unclaimed.update((parameter, None) for parameter in found)
+
+    def before_backward(self, seen: bool) -> None:
+        """A pass that was not `seen` has already been, and may have written to any gradient."""
+        if self._unclaimed_behind:
+            stamps, self._unclaimed_behind = self._unclaimed_behind, []
+            waiting = [p for p in _unchanged(stamps) if seen and p in (self._unclaimed or ())]
+            self.rescale(self.widened(waiting), BACKWARD)
+        self._engine.note(BACKWARD)
+
+    def claim(self, parameters: list[torch.Tensor]) -> None:
+        """An optimizer has shown these for the first time."""
+        for parameter in parameters if self._unclaimed else ():
+            self._unclaimed.pop(parameter, None)
+        self._unclaimed = self._unclaimed or None
+        if self.updates > 0:
+            self.rescale(self.widened(with_gradients(parameters)), BACKWARD)
