@@ -24,6 +24,7 @@ struct Torch {
   nb::handle layout = PyUnicode_InternFromString("layout");
   const DLPackExchangeAPI* exchange = find_exchange(tensor);  // Null before PyTorch 2.10.
   std::set<int> served_gpus{};
+  bool has_refused = false;
 
   static const DLPackExchangeAPI* find_exchange(nb::handle type) {
     const nb::object capsule = nb::getattr(type, "__dlpack_c_exchange_api__", nb::none());
@@ -47,11 +48,11 @@ struct Described : DLTensor {
 };
 
 // Nothing for a subclass, or for a tensor without strided memory, such as a sparse one.
-std::optional<Described> describe(nb::handle tensor, bool may_be_sparse) {
-  const Torch& api = torch();
+std::optional<Described> describe(nb::handle tensor) {
+  Torch& api = torch();
   if (!tensor.type().is(api.tensor) && !tensor.type().is(api.parameter)) return std::nullopt;
-  // DLPack would refuse it too, but at half a millisecond for the exception.
-  if (may_be_sparse && !nb::getattr(tensor, api.layout).is(api.strided)) return std::nullopt;
+  // DLPack refuses it too, but at half a millisecond for the exception. Once is enough.
+  if (api.has_refused && !nb::getattr(tensor, api.layout).is(api.strided)) return std::nullopt;
   Described described{};
   if (api.exchange != nullptr) {
     if (api.exchange->dltensor_from_py_object_no_sync(tensor.ptr(), &described) == 0)
@@ -62,6 +63,7 @@ std::optional<Described> describe(nb::handle tensor, bool may_be_sparse) {
     return Described{managed->dl_tensor, nb::steal(capsule)};
   }
   PyErr_Clear();
+  api.has_refused = true;
   return std::nullopt;
 }
 
@@ -146,7 +148,7 @@ void* start_of(const DLTensor& tensor) {
 }  // namespace
 
 std::optional<View> view_of(nb::handle tensor, nb::handle master) {
-  const std::optional<Described> values = describe(tensor, /*may_be_sparse=*/master.is_none());
+  const std::optional<Described> values = describe(tensor);
   if (!values) return std::nullopt;
   const std::optional<DType> dtype = type_of(*values);
   const std::optional<int> device = device_of(*values);
@@ -155,7 +157,7 @@ std::optional<View> view_of(nb::handle tensor, nb::handle master) {
   View view{{.data = start_of(*values), .count = *count, .dtype = *dtype}, *device};
   if (master.is_none()) return view;
 
-  const std::optional<Described> wide = describe(master, /*may_be_sparse=*/false);
+  const std::optional<Described> wide = describe(master);
   if (!wide || type_of(*wide) != DType::fp32 || device_of(*wide) != device ||
       !laid_out_alike(*values, *wide))
     return std::nullopt;

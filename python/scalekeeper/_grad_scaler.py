@@ -181,10 +181,11 @@ class GradScaler(Readings, PrivateNames, Joinable):
         if not self._enabled:
             clip_gradients(optimizer, self._settings["max_norm"])
             return optimizer.step(*args, **kwargs)
-        return self._decide(optimizer).step(optimizer, args, kwargs)
+        tracked, apply = self._decide(optimizer)
+        return tracked.step(optimizer, apply, args, kwargs)
 
     @never_compiled
-    def _decide(self, optimizer: torch.optim.Optimizer) -> TrackedOptimizer:
+    def _decide(self, optimizer: torch.optim.Optimizer) -> tuple[TrackedOptimizer, bool]:
         tracked = self._track(optimizer)
         stage = self._leftovers.stage(tracked)
         if stage is Stage.stepped:
@@ -200,7 +201,7 @@ class GradScaler(Readings, PrivateNames, Joinable):
                 "frozen, or is backward() missing?"
             )
         self._leftovers.steps += 1
-        return tracked
+        return tracked, tracked.begin_step(optimizer)
 
     @never_compiled
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:

@@ -187,10 +187,9 @@ class TrackedOptimizer:
         value = value if abs(value) <= torch.finfo(torch.float32).max else value * torch.inf
         return torch.full((), value, dtype=torch.float32, device=self.parameters[0].device)
 
-    def step(self, optimizer: torch.optim.Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
+    def step(self, optimizer: Any, apply: bool, args: Any, kwargs: dict[str, Any]) -> Any:
         """Only the optimizer's own step is left for torch.compile to see."""
         try:
-            apply = self._begin_step(optimizer)
             result = optimizer.step(*args, **self._keywords | kwargs) if apply else None
         except BaseException:
             self._end_step(optimizer, completed=False)
@@ -198,8 +197,8 @@ class TrackedOptimizer:
         self._end_step(optimizer, completed=True)
         return result
 
-    @never_compiled
-    def _begin_step(self, optimizer: Any) -> bool:
+    def begin_step(self, optimizer: Any) -> bool:
+        """Returns whether to call the optimizer, which has then been told what it needs."""
         if self._given:
             self._take_back(optimizer)  # An interrupt may have left them.
         unlent = self.masters is not None and not self.masters.lent

@@ -15,8 +15,6 @@ from ._scale import ScaleTensors
 from .masters import leaves_of
 
 FoundInf = dict[Any, torch.Tensor]  # By device.
-# PyTorch's scaler calls these, and we never do.
-UNUSED = ("_unscale_grads_", "_maybe_opt_step")
 
 
 def _refuse(name: str) -> NoReturn:
@@ -83,9 +81,11 @@ class PrivateNames(torch.amp.GradScaler):
         _refuse("_maybe_opt_step")
 
     def _refuse_overrides(self) -> None:
-        for name in UNUSED:
-            if getattr(getattr(self, name), "__func__", None) is not _OURS[name]:
-                _refuse(name)
+        kind, own = type(self), self.__dict__
+        if kind._unscale_grads_ is not _UNSCALE_GRADS or "_unscale_grads_" in own:
+            _refuse("_unscale_grads_")
+        if kind._maybe_opt_step is not _MAYBE_OPT_STEP or "_maybe_opt_step" in own:
+            _refuse("_maybe_opt_step")
 
 
-_OURS = {name: getattr(PrivateNames, name) for name in UNUSED}
+_UNSCALE_GRADS, _MAYBE_OPT_STEP = PrivateNames._unscale_grads_, PrivateNames._maybe_opt_step
