@@ -73,7 +73,7 @@ class Leftovers:
             if engine.stage(tracked.number) is not READY:
                 if engine.checked(tracked.number) or not self._has_new_gradients(tracked):
                     continue
-                self.start_afresh(tracked)
+                self._reopen(tracked)
             theirs = {id(leaf) for other in self._sharers(tracked) for leaf in other.leaves}
             waiting += [p for p in with_gradients(tracked.leaves) if id(p) not in theirs]
         self.held.hold(waiting)
@@ -207,7 +207,8 @@ class Leftovers:
 
     def start_afresh(self, tracked: TrackedOptimizer) -> None:
         """For gradients that came from no backward pass of which we heard."""
-        self.held.before_backward(seen=False)
+        if self._backward_passes == 0 or self._replayed is not None:
+            self.held.before_backward(seen=False)
         self._reopen(tracked)
         for other in self._sharers(tracked) if tracked.is_shared else ():
             if self._engine.stage(other.number) is STEPPED:

@@ -38,7 +38,7 @@ def _find(described: tuple[list[int] | None, str]) -> Any:
     if described[0] is None:
         return dist.group.WORLD
     for group in dist.distributed_c10d._world.pg_group_ranks:
-        if _describe(group) == tuple(described):
+        if isinstance(group, dist.ProcessGroup) and _describe(group) == tuple(described):
             return group
     raise RuntimeError(
         f"this GradScaler was made for a process group of the ranks {described[0]}, which this job "

@@ -236,6 +236,8 @@ class AnyOrder(RuleBasedStateMachine):
             self.step(n, None)
             if each or n == stepped[-1]:
                 self.update(None)
+            if each:
+                self.zero_grad(n, way != "zeroed", through_model=False)
 
     @precondition(lambda self: self.calls < SEARCHED_UPDATES)
     @rule(reached=reached, line=st.integers(1, 700), unscales=st.booleans())
