@@ -103,7 +103,7 @@ class GradScaler(Readings, PrivateNames, Joinable):
         self._has_scaled = False
         self._engine = Engine(configured(base, self._settings if self._enabled else {}), record)
         self._scales = ScaleTensors(self._engine)
-        self._leftovers = Leftovers(self._engine)
+        self._leftovers = Leftovers(self._engine, model)
         self._topology = Topology(model, process_group, sharded)
         self._joins = Joins(self, self._topology.ddp_modules() if self._enabled else [])
         self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, TrackedOptimizer]()

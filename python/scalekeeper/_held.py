@@ -41,11 +41,12 @@ def _unchanged(stamps: list[Stamp]) -> list[torch.Tensor]:
 
 
 class HeldGradients:
-    def __init__(self, engine: Engine) -> None:
+    def __init__(self, engine: Engine, model: torch.nn.Module | None) -> None:
         self.updates = 0
         self.behind: list[Stamp] = []  # Still at the scale from before an update.
         self.may_widen = True  # A CUDA graph needs its gradients to stay where they are.
         self._engine = engine
+        self._model = model
         self._lists = {"held": Gradients(), "other": Gradients()}
         self._unclaimed: Any = None  # A weak set of parameters, while there are any.
         self._unclaimed_behind: list[Stamp] = []
@@ -85,9 +86,11 @@ class HeldGradients:
         self.behind = []
 
     def search(self, root: Any, claimed: Iterable[torch.Tensor]) -> None:
-        """Notes the other parameters that a backward pass from `root` will reach."""
-        known = set(map(id, claimed))
-        if found := [p for p in _parameters_under(root) if id(p) not in known]:
+        """Notes the unclaimed parameters of the model, and those that `root`'s pass will reach."""
+        known, parameters = set(map(id, claimed)), _parameters_under(root)
+        if self._model is not None:
+            parameters += (p for p in self._model.parameters() if p.requires_grad)
+        if found := [p for p in parameters if id(p) not in known]:
             self._unclaimed = self._unclaimed or WeakIdKeyDictionary()
             self._unclaimed.update((parameter, None) for parameter in found)
 

@@ -43,8 +43,8 @@ class History:
 
 
 class Leftovers:
-    def __init__(self, engine: Engine) -> None:
-        self.held = HeldGradients(engine)
+    def __init__(self, engine: Engine, model: torch.nn.Module | None) -> None:
+        self.held = HeldGradients(engine, model)
         self.steps = 0
         self._engine = engine
         # Replaced and never changed, since an optimizer may be collected in the middle of a loop.

@@ -166,8 +166,13 @@ def test_one_backward_pass_with_an_update_after_each_optimizer(dtype, first, uns
     assert [weight.item() for weight, _ in pairs[1:]] == [-2 * G] * 2
 
 
-def test_an_optimizer_may_accumulate_across_updates_before_its_first_step():
-    (slow, rarely), (fast, often), scaler = scalar(), scalar(), moving()
+@pytest.mark.parametrize("earlier_steps", [0, 20])
+def test_an_optimizer_may_accumulate_across_updates_before_its_first_step(earlier_steps):
+    (slow, rarely), (fast, often) = scalar(), scalar()
+    model = torch.nn.ParameterList([slow, fast]) if earlier_steps else None
+    scaler = GradScaler("cpu", 4, growth_interval=1, model=model)
+    for _ in range(earlier_steps):
+        moved(scaler, fast, often)
     for _ in range(3):
         scaler.scale(slow.sum() * G).backward()
         moved(scaler, fast, often)
