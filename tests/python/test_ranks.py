@@ -8,6 +8,7 @@ import pickle
 from unittest import mock
 
 import pytest
+import scalekeeper
 import torch
 import torch.distributed as dist
 from helpers import INF, NAN, loss_of, mlp, on_ranks, snippet, step_on, train, weights
@@ -104,6 +105,25 @@ def hybrid(rank):
 
 def test_replicas_of_a_shard_count_once():
     assert on_ranks(4, hybrid) == pytest.approx([1] * 4)
+
+
+def the_readmes_loop(rank):
+    model = mlp()
+    scope = {"torch": torch, "scalekeeper": scalekeeper, "device": "cpu", "model": model}
+    scope |= {"DistributedDataParallel": DistributedDataParallel, "compute_loss": loss_of}
+    scope |= {
+        "optimizer": torch.optim.Adam(model.parameters(), 0.01),
+        "batches": range(rank, 120, 2),
+    }
+    said = messages()
+    exec(snippet("docs/ranks.md", "ddp") + snippet("README.md", "loop"), scope)
+    assert loss_of(model, 0) < loss_of(mlp(), 0) / 2
+    return weights(model).tolist(), said()
+
+
+def test_the_readmes_loop_trains_on_two_ranks_without_a_warning():
+    first, second = on_ranks(2, the_readmes_loop)
+    assert first == second == (first[0], [])
 
 
 def losses_that_differ(rank, declared):

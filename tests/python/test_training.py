@@ -175,7 +175,12 @@ def test_the_forward_overflow_example(capsys):
 
 @pytest.mark.parametrize(
     ("page", "name"),
-    [("README.md", "loop"), ("docs/python.md", "scheduler"), ("docs/python.md", "masters")],
+    [
+        ("README.md", "loop"),
+        ("docs/python.md", "scheduler"),
+        ("docs/python.md", "guard"),
+        ("docs/python.md", "masters"),
+    ],
 )
 def test_the_loops_in_the_docs(page, name):
     model = mlp()
