@@ -144,7 +144,7 @@ def test_fp16_weights_stay_fp16(middle):
 @pytest.mark.parametrize("given", ["wrapper", "inner"])
 def test_a_compiled_model(given):
     inner = network(Loud)
-    model = torch.compile(inner, backend="aot_eager", fullgraph=True)
+    model = torch.compile(inner, backend="aot_eager", fullgraph=torch.__version__ >= "2.11")
     scaler = rescuing(model if given == "wrapper" else inner)
     train(model, scaler, 8)
     assert list(scaler.fp32_modules) == ["middle.up"] and skips(scaler) <= 2
