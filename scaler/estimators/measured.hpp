@@ -118,7 +118,10 @@ struct Measured {
     if (!seen.shows_range()) return next;
     // One octave at a time, so that an overflow shows where the limit is. Only the way back from a
     // drop is taken in a leap.
-    const std::int32_t leap = lesser(baseline.exponent, headroom.exponent_for(leap_level));
+    // A leap would shrink clipped gradients a thousandfold, so a small raise first rules that out.
+    const bool may_be_clipped = (seen.warmup && incurable.runs > 0) || clipping.matches > 0;
+    const std::int32_t leap =
+        may_be_clipped ? exponent : lesser(baseline.exponent, headroom.exponent_for(leap_level));
     const std::int32_t highest =
         headroom.highest_exponent(policy.tuning, baseline.exponent, incurable.excused > 0);
     return greater(next, lesser(greater(leap, exponent + 1), lesser(highest, blamed_exponent - 1)));

@@ -18,7 +18,7 @@ std::vector<int> exponents_after(Trainer& trainer, int steps, const Batch& batch
 
 TEST(Measured, WarmupDropsFastAndThenClimbsToAMarginBelowTheLimit) {
   Trainer trainer({.init_scale = 0x1p32});
-  EXPECT_THAT(exponents_after(trainer, 7), ElementsAre(20, 8, 12, 13, 14, 15, 15));
+  EXPECT_THAT(exponents_after(trainer, 7), ElementsAre(20, 8, 9, 12, 13, 14, 15));
   EXPECT_EQ(trainer.run(60), 0);
   EXPECT_EQ(trainer.exponent(), 17);
   EXPECT_EQ(trainer.scaler.state(), State::stable);
