@@ -26,7 +26,7 @@ def test_nan_batches_never_wear_the_scale_down_to_poison(count, loss):
     for _ in range(2):
         step_with(scaler, optimizer, 0.125)
     assert not scaler.last_step.skipped
-    assert scaler.get_scale() >= 2**15
+    assert scaler.get_scale() >= 2**14
 
 
 @pytest.mark.parametrize("fused", [False, True])

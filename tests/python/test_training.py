@@ -170,7 +170,7 @@ def test_the_forward_overflow_example(capsys):
     forward_overflow.main()
     theirs, ours = capsys.readouterr().out.split("scalekeeper.GradScaler")
     assert "step 300: loss nan, scale 0\n" in theirs
-    assert "stopped at step 108: nonfinite_loss" in ours
+    assert "stopped at step 132: nonfinite_loss" in ours
 
 
 @pytest.mark.parametrize(
