@@ -176,7 +176,7 @@ def test_the_forward_overflow_example(capsys):
 @pytest.mark.parametrize(
     ("page", "name"),
     [
-        ("README.md", "loop"),
+        ("README.md", "line"), ("README.md", "loop"),
         ("docs/python.md", "scheduler"),
         ("docs/python.md", "guard"),
         ("docs/python.md", "masters"),
@@ -195,4 +195,6 @@ def test_the_loops_in_the_docs(page, name):
         "compute_loss": loss_of,
     }
     exec("import scalekeeper\n" + snippet(page, name), scope)
+    if name == "line":
+        train(scope["scaler"], model, optimizer, range(60))
     assert loss_of(model, 0) < loss_of(mlp(), 0) / 2
