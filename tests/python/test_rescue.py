@@ -130,6 +130,7 @@ def test_bad_data_does_not_delay_a_rescue():
     assert "attention" in scaler.fp32_modules
 
 
+@pytest.mark.skipif(torch.__version__ < "2.10", reason="master weights need PyTorch 2.10")
 @pytest.mark.parametrize("middle", [Loud, chain, Gated])
 def test_fp16_weights_stay_fp16(middle):
     model = network(middle).half()
