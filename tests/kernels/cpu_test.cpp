@@ -99,18 +99,17 @@ TEST(Cpu, SeveralThreadsRunSmallTensorsAtOnce) {
 
 // Only lists far larger than the cache do so, which is why this goes around cpu::run.
 TEST(Cpu, ResultsThatBypassTheCacheAreTheSame) {
-  using namespace properties;
   for (const Pass pass : {Pass::unscale, Pass::write_back}) {
-    KernelCase input{pass, 0.5F, {}};
+    properties::KernelCase input{pass, 0.5F, {}};
     for (const DType dtype : {DType::fp16, DType::bf16, DType::fp32}) {
       for (const std::size_t skew : {0, 8})
         input.tensors.push_back({dtype, std::vector(20'001, 0x3c01U), skew, 0.1F, skew});
     }
-    const Backend bypassing{
+    const properties::Backend bypassing{
         "", [](Pass kind, Tensors tensors, float multiplier, auto /*memory*/) {
           return cpu::run_slice({{kind, tensors, multiplier, true}, {0, 0}, {tensors.size(), 0}});
         }};
-    EXPECT_EQ(difference_from_reference(bypassing, input), "");
+    EXPECT_EQ(properties::difference_from_reference(bypassing, input), "");
   }
 }
 
