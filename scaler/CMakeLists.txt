@@ -30,6 +30,7 @@ if(SCALEKEEPER_WITH_CUDA)
   scalekeeper_library(scalekeeper_cuda cuda ../kernels/cuda/tensor_list.cu
                       cuda/device_ledger.cu cuda/gpus.cu cuda/scaler.cu)
   set_target_properties(scalekeeper_cuda PROPERTIES LINKER_LANGUAGE CXX)
+  target_compile_definitions(scalekeeper_cuda INTERFACE SCALEKEEPER_LINKS_CUDA)
   target_link_libraries(
     scalekeeper_cuda
     PUBLIC scalekeeper::scalekeeper CUDA::cudart_static

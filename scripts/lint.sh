@@ -29,6 +29,11 @@ configure develop -B build/lint -DCMAKE_CXX_COMPILER=clang++-19 -DSCALEKEEPER_CU
   -DSCALEKEEPER_FUZZ=ON -DSCALEKEEPER_PYTHON=ON -DSCALEKEEPER_PYTHON_EMULATED=ON \
   -DSKBUILD_SCRIPTS_DIR=bin -DPython_EXECUTABLE="$PWD/.venv/bin/python" \
   -Dnanobind_DIR="$(.venv/bin/python -m nanobind --cmake_dir)"
-files '*.cpp' 'kernels/*.cu' 'scaler/*.cu' |
+files '*.cpp' 'kernels/*.cu' 'scaler/*.cu' ':!*/libtorch/*' |
   xargs -P "$(nproc)" -n 1 clang-tidy-19 -p build/lint --quiet 2> >(grep -v 'warnings\? generated' >&2)
+# These are a user's project, built against the LibTorch in .venv, so that tree does not have them.
+torch=$(.venv/bin/python -c 'import importlib.util as u; print(u.find_spec("torch").origin)')
+torch=${torch%/*}/include
+files '*/libtorch/*.cpp' | xargs -P "$(nproc)" -I {} clang-tidy-19 --quiet {} -- -std=c++20 \
+  -Iscaler/include -Ikernels/include -isystem "$torch" -isystem "$torch/torch/csrc/api/include"
 echo "clang-tidy: no findings"
