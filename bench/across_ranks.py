@@ -31,11 +31,14 @@ def seconds(work: Callable[[], Any]) -> float:
     return time.perf_counter() - start
 
 
-def scaler_timer(wrap: Callable[[Any], Any], ours: bool) -> Timer:
+def scaler_timer(wrap: Callable[[Any], Any], ours: bool, declared: bool = False) -> Timer:
+    """Only with a `declared` model do DDP's ranks exchange their findings."""
     model = wrap(network())
     optimizer = torch.optim.SGD(model.parameters(), 0)
     optimizer.step = lambda: None  # type: ignore[method-assign, assignment, misc]
-    scaler = scalekeeper.GradScaler("cpu", max_norm=0.1) if ours else torch.amp.GradScaler("cpu")
+    scaler: Any = torch.amp.GradScaler("cpu")
+    if ours:
+        scaler = scalekeeper.GradScaler("cpu", max_norm=0.1, model=model if declared else None)
 
     def step() -> None:
         if not ours:
@@ -86,7 +89,9 @@ def race(name: str, make: Callable[[bool], Timer]) -> None:
 def main() -> None:
     dist.init_process_group("gloo")
     mesh = dist.init_device_mesh("cpu", (int(os.environ["WORLD_SIZE"]),))
-    race("DDP", lambda ours: scaler_timer(torch.nn.parallel.DistributedDataParallel, ours))
+    ddp = torch.nn.parallel.DistributedDataParallel
+    race("DDP", lambda ours: scaler_timer(ddp, ours))
+    race("DDP, with `model=`", lambda ours: scaler_timer(ddp, ours, declared=True))
     race("FSDP2", lambda ours: scaler_timer(lambda net: fully_shard(net, mesh=mesh), ours))
     race("ZeRO 0", lambda ours: engine_timer(0, ours))
     race("ZeRO 2", lambda ours: engine_timer(2, ours))
