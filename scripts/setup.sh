@@ -6,6 +6,7 @@ cli_packages=(libcli11-dev libre2-dev)
 test_packages=("${library_packages[@]}" "${cli_packages[@]}" libboost-context1.81-dev libgtest-dev
   libgmock-dev librapidcheck-dev libbenchmark-dev libeigen3-dev libopenmpi-dev openmpi-bin spin git)
 clang_packages=(clang-19 libclang-rt-19-dev libomp-19-dev llvm-19)
+older_deepspeeds=(0.16.9 0.18.4) # Beside the one in requirements-dev.txt.
 jobs=${CMAKE_BUILD_PARALLEL_LEVEL:-$(nproc)}
 
 # Installs those of the Debian 12 packages that are missing. SCALEKEEPER_NO_INSTALL=1 skips it.
@@ -124,6 +125,17 @@ test_models() {
 }
 
 test_frameworks() {
+  need "${test_packages[@]}"
   build_python
   run_pytest tests/frameworks
+  local version folder
+  for version in "${older_deepspeeds[@]}"; do
+    folder=$PWD/build/deepspeed-$version
+    if [[ ! -d $folder/deepspeed-$version.dist-info ]]; then
+      echo "Installing into $folder with pip: deepspeed==$version"
+      .venv/bin/python -m pip install --quiet --no-deps --target "$folder" "deepspeed==$version"
+    fi
+    echo "With DeepSpeed $version:"
+    PYTHONPATH=$folder run_pytest tests/frameworks/test_deepspeed{,_models}.py
+  done
 }

@@ -9,6 +9,10 @@ import torch
 from helpers import on_ranks
 
 os.environ["DS_ACCELERATOR"] = "cpu"
+# So that the process from which ranks are forked can import DeepSpeed once, for them all.
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [os.environ.get("PYTHONPATH"), os.path.dirname(__file__)])
+)
 
 STAGES = ["0", "0 fused", "1", "2", "3"]
 BF16 = {"bf16": {"enabled": True}}
@@ -19,12 +23,12 @@ def fp16(**keys):
 
 
 def in_engine(size, job, *arguments):
-    return on_ranks(size, prepared, job, *arguments, preload=["deepspeed"])
+    return on_ranks(size, prepared, job, *arguments, preload=["any_deepspeed"])
 
 
 def prepared(rank, job, *arguments):
-    import deepspeed
     import scalekeeper.deepspeed  # noqa: F401
+    from any_deepspeed import deepspeed
 
     gc.freeze()  # DeepSpeed collects garbage many times for each engine.
     accelerator = type(deepspeed.get_accelerator())

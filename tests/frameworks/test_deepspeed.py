@@ -1,17 +1,18 @@
-"""The plug-in in the real engine, on the CPU. `./dev test frameworks` repeats it on old releases."""
+"""The plug-in in the real engine. `./dev test frameworks` repeats it on older releases."""
 
 import contextlib
 import io
 import json
 import math
 import re
+from importlib.metadata import version
 from unittest import mock
 
 import pytest
 import scalekeeper
 import torch
 from deepspeed_engines import BF16, STAGES, fp16, in_engine, start, step, stock_engine
-from helpers import INF, NAN, warnings_logged
+from helpers import INF, NAN, ROOT, warnings_logged
 
 OFFLOADED = ["1 offload", "2 offload", "3 offload"]
 
@@ -63,6 +64,22 @@ def test_fp16(stage, tmp_path):
     assert first == second
     assert "step 20: training failed (nonfinite_loss)" in first
     assert "the loss is NaN on rank 1" in first
+
+
+def loading_a_released_state(rank, folder):
+    states = json.loads((ROOT / "tests/data/released/state_dicts.json").read_text())
+    stored = states["measured"]["state_dict"]
+    stock = stock_engine("2", fp16())
+    step(stock, 0)
+    stock.save_checkpoint(folder, client_state={"scalekeeper": stored["scalekeeper"]})
+    engine, plugin = start("2", fp16())
+    engine.load_checkpoint(folder)
+    assert plugin.get_scale() == engine.optimizer.loss_scale == stored["scale"]
+    assert plugin.metrics()["scalekeeper/steps"] > 1
+
+
+def test_a_checkpoint_of_the_first_release_opens(tmp_path):
+    in_engine(1, loading_a_released_state, tmp_path)
 
 
 def guarding(rank, stage, precision):
@@ -128,7 +145,9 @@ def test_with_accumulation_the_monitor_and_the_record_have_the_true_loss(stage, 
         return [float(row.split(",")[1]) for row in file.read_text().splitlines()[1:]]
 
     recorded = [json.loads(line)["loss"] for line in (tmp_path / "record").read_text().splitlines()]
-    assert logged("train_loss") == recorded == [1.5, 5.5]
+    assert recorded == [1.5, 5.5]
+    if version("deepspeed") != "0.18.4":  # That one logs no loss.
+        assert logged("train_loss") == recorded
     assert logged("skips") == [0, 0]
 
 
@@ -146,7 +165,7 @@ def test_an_engine_that_scales_the_loss_without_zero_is_left_to_do_so():
 
 
 def scaling_by_hand(rank):
-    engine, plugin = start("2", fp16())
+    engine, _ = start("2", fp16())
     if not hasattr(type(engine), "scale"):
         return None
     with pytest.raises(scalekeeper.TrainingFailed, match="nonfinite_loss"):
@@ -220,20 +239,23 @@ def test_a_failure_keeps_the_windows_and_stays_with_the_optimizers_state(stage, 
 
 def interrupted(rank, stage, precision):
     keys = {"gradient_accumulation_steps": 3, "wall_clock_breakdown": True}
-    engine, plugin = start(stage, precision, **keys)
+    engine, _ = start(stage, precision, **keys)
     places = [
         (type(engine.basic_optimizer), "_init_group"),
         (scalekeeper._engine.Engine, "check"),
         (engine, "_take_model_step"),
     ]
-    for done, place in enumerate(places):
+    window(engine)
+    move = window(engine)  # With offloading, older releases lose a micro-batch of each window.
+    assert -0.13 < move < -0.08
+    for done, place in enumerate(places, 2):
         with (
             mock.patch.object(*place, side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             window(engine, 4.0)
-        assert window(engine) == pytest.approx(-done / 8, rel=2e-2)
-    assert window(engine) == pytest.approx(-3 / 8, rel=2e-2)
+        assert window(engine) == pytest.approx(done * move, rel=2e-2)
+    assert window(engine) == pytest.approx(5 * move, rel=2e-2)
 
 
 @pytest.mark.parametrize(
@@ -262,6 +284,7 @@ def test_micro_batches_with_different_scales_are_never_applied():
 def with_keywords(rank, stage, precision):
     options = {"init_scale": 4, "growth_interval": 1, "max_scale": 8} if precision else {}
     engine, plugin = start(stage, precision, options={"max_norm": math.sqrt(8), **options})
+    torch.optim.lr_scheduler.StepLR(engine.basic_optimizer, 10)  # It wraps the optimizer's step.
     assert [step(engine, 4.0) for _ in range(3)] == pytest.approx([0, -1, -2], rel=1e-3)
     assert plugin.get_scale() == (8 if precision else 1)
 

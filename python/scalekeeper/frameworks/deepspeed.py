@@ -3,6 +3,7 @@
 import functools
 import inspect
 import math
+import types
 from typing import Any
 
 import torch
@@ -14,11 +15,14 @@ from .._exchange import Exchange
 from .._gradients import Gradients
 from .._reporting import TrainingFailed, logger
 from .._topology import ALONE, Sharing
+from ..origin._watch import ModelWatch
+from ._wrap import wrap
 from .deepspeed_backward import BackwardPasses
-from .deepspeed_optimizers import wrap, wrapper_for
+from .deepspeed_optimizers import wrapper_for
 from .deepspeed_settings import check_keywords, read_settings
 
-KEY = "scalekeeper"  # In a checkpoint's client state.
+# In a checkpoint's client state.
+KEY, FP32_KEY = "scalekeeper", "scalekeeper_fp32_modules"
 # DeepSpeed squares the scaled gradients in fp32, and skips a step whose sum overflows.
 LARGEST_NORM = math.sqrt(torch.finfo(torch.float32).max)
 
@@ -63,20 +67,38 @@ class Plugin(Readings):
         if engine.micro_steps > 0 or engine.global_steps > 0:
             self._adopt_stock_scale()
 
+        searches = {key: bool(options.get(key)) for key in ("replay", "rescue")}
+        self._watch = ModelWatch(engine.module, self._engine, self._repair, **searches)
+        self._watch.attach()
         self._backward = BackwardPasses(engine, wrapper, self._engine)
         wrapper.replace_check()
-        wrapper.optimizer.overflow = False
-        self._stock_step = wrapper.optimizer.step
-        wrap(wrapper.optimizer, "step", self._optimizer_step)
-        wrap(engine, "train_batch" if engine.pipeline_parallelism else "step", self._engine_step)
-        wrap(engine, "save_checkpoint", self._save)
-        wrap(engine, "load_checkpoint", self._load)
+        optimizer = wrapper.optimizer
+        optimizer.overflow = False
+        self._stock_step = optimizer.step
+        # PyTorch's schedulers need it to be a method, with the attributes that they gave it.
+        step = functools.wraps(optimizer.step)(lambda _, *a, **k: self._optimizer_step(*a, **k))
+        optimizer.step = types.MethodType(step, optimizer)
+        wrap(
+            engine, **{"train_batch" if engine.pipeline_parallelism else "step": self._engine_step}
+        )
+        wrap(engine, save_checkpoint=self._save, load_checkpoint=self._load)
         self._publish()
 
     def reset(self) -> None:
         """As newly attached. This is the way out of `failed`."""
         self._engine.reset()
+        self._watch.restart([])
         self._publish()
+
+    @property
+    def fp32_modules(self) -> list[str]:
+        """The names of the modules that `rescue=True` has moved to fp32."""
+        return list(self._watch.fp32_modules)
+
+    def _repair(self) -> bool:
+        accepted = self._engine.repair()
+        self._publish()
+        return accepted
 
     def _publish(self) -> None:
         self._backward.publish_scale(self._engine.scale)
@@ -108,10 +130,10 @@ class Plugin(Readings):
         every_step = not getattr(engine, "managed_gradient_accumulation", lambda: True)()
         return every_step or bool(engine.is_gradient_accumulation_boundary())
 
-    def _optimizer_step(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
+    def _optimizer_step(self, *args: Any, **kwargs: Any) -> Any:
         optimizer = self._wrapper.optimizer
         try:
-            result = self._wrapper.step(functools.partial(stock, *args, **kwargs))
+            result = self._wrapper.step(functools.partial(self._stock_step, *args, **kwargs))
         finally:
             self._end_step()
         if optimizer.overflow:
@@ -129,11 +151,12 @@ class Plugin(Readings):
 
     def _check(self) -> bool:
         engine, wrapper = self._engine, self._wrapper
+        self._watch.begin_check()
         if self._backward.scales - {engine.scale}:
             logger.warning("a step is dropped, as the loss scale was set between its micro-batches")
             return True
         if self._backward.loss is not None:
-            engine.watch(self._backward.loss)
+            engine.watch_value(self._backward.loss.item(), _native.Watched.loss)
         try:
             wrapper.collect(self._gradients)
             limits: dict[str, Any] = {"flagged": wrapper.flagged(), "largest_norm": LARGEST_NORM}
@@ -152,6 +175,7 @@ class Plugin(Readings):
         self._backward.forget()
         self._engine.update()
         self._publish()
+        self._watch.end_step()
 
     def _abandon_step(self, ends_window: bool, micro_steps: int) -> None:
         """After an exception, lets the next batch start as it would have without one."""
@@ -185,7 +209,8 @@ class Plugin(Readings):
     def _save(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
         call = inspect.signature(stock).bind(*args, **kwargs)
         client_state = call.arguments.get("client_state") or {}
-        call.arguments["client_state"] = {**client_state, KEY: self._engine.checkpoint()}
+        ours = {KEY: self._engine.checkpoint(), FP32_KEY: self.fp32_modules}
+        call.arguments["client_state"] = {**client_state, **ours}
         return stock(*call.args, **call.kwargs)
 
     def _load(self, stock: Any, *args: Any, **kwargs: Any) -> Any:
@@ -195,10 +220,12 @@ class Plugin(Readings):
         try:
             path, client_state = stock(*args, **kwargs)
             ours = (client_state or {}).pop(KEY, None)
+            regions = self._watch.resolve((client_state or {}).pop(FP32_KEY, []))
             if path is not None and wanted and ours is None:
                 self._adopt_stock_scale()
             elif path is not None and wanted:
                 self._engine.load(self._engine.config, False, ours, None, 0)
+            self._watch.restart(regions)
         finally:
             self._publish()
         return path, client_state

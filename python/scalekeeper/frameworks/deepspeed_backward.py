@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from .._engine import Engine
-from .deepspeed_optimizers import Wrapper, wrap
+from ._wrap import wrap
+from .deepspeed_optimizers import Wrapper
 
 # A scale that shows in the loss's gradient, whatever the number of micro-batches it is divided by.
 PROBE = 2.0**40
@@ -40,9 +41,9 @@ class BackwardPasses:
             }
             return
         self._signature = inspect.signature(deepspeed.backward)
-        wrap(deepspeed, "backward", self._backward)
+        wrap(deepspeed, backward=self._backward)
         if hasattr(type(deepspeed), "scale"):
-            wrap(deepspeed, "scale", self._scale)
+            wrap(deepspeed, scale=self._scale)
 
     def forget(self) -> None:
         self.loss = None
@@ -75,8 +76,11 @@ class BackwardPasses:
         self.scales.add(scale)
         if not (isinstance(loss, torch.Tensor) and loss.numel() == 1 and loss.requires_grad):
             return stock(loss)
-        count = self._deepspeed.gradient_accumulation_steps() if averaged else 1
-        share = loss.detach().float().reshape(()) / count
+        share = loss.detach().to(torch.float32, copy=True).reshape(())
+        if averaged:  # Lightning has divided it too.
+            share *= self._engine.loss_divisor / self._deepspeed.gradient_accumulation_steps()
+        if self._engine.model_watch is not None:
+            self._engine.model_watch.note_loss(loss)
         result = stock(loss) if self._stock_scales else self._run_scaled(stock, loss, scale)
         self.loss = share if self.loss is None else self.loss + share
         return result

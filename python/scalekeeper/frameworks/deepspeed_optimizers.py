@@ -3,7 +3,6 @@
 Releases differ, so each class looks for attributes, and never at a version number.
 """
 
-import functools
 import itertools
 from collections.abc import Callable
 from typing import Any
@@ -13,15 +12,10 @@ import torch.distributed as dist
 
 from .._gradients import Gradients
 from .._native import Writer
+from ._wrap import wrap
 
 Pieces = list[tuple[Any, torch.Tensor]]  # A parameter, and this rank's part of its gradient.
 Skips = Callable[[], bool]  # Whether to skip this step. Only its first call in a step checks.
-
-
-def wrap(owner: Any, name: str, replacement: Callable[..., Any]) -> None:
-    """Makes a method call `replacement`, with the stock method before the arguments."""
-    stock = getattr(owner, name)
-    setattr(owner, name, functools.update_wrapper(functools.partial(replacement, stock), stock))
 
 
 class Wrapper:
@@ -157,7 +151,7 @@ class ZeroThree(Zero):
             self.optimizer.overflow = stock(*args, **kwargs) or self.skips()
             return bool(self.optimizer.overflow)
 
-        wrap(self.optimizer, "_overflow_check_and_loss_scale_update", check)
+        wrap(self.optimizer, _overflow_check_and_loss_scale_update=check)
 
 
 class Bf16WithFp32Sums(Wrapper):
@@ -230,6 +224,11 @@ class ZeroNone(Unsharded):
         checker.has_overflow = checker.check_using_norm = lambda *_, **__: False
         self.optimizer._update_scale = lambda *_, **__: None
 
+    def step(self, stock: Callable[[], Any]) -> Any:
+        result = super().step(stock)
+        self.clear()  # In bf16, some releases leave the gradients for the next step to add to.
+        return result
+
 
 class Unwrapped(Unsharded):
     """fp32 weights without ZeRO, whose optimizer is the user's own."""
@@ -242,7 +241,7 @@ class Unwrapped(Unsharded):
     def replace_check(self) -> None:
         self.engine.torch_autocast_z0_gradscaler = None
         # The engine clips before it steps, which would spread one NaN to every gradient.
-        wrap(self.engine, "clip_fp32_gradients", lambda stock: None if self.skips() else stock())
+        wrap(self.engine, clip_fp32_gradients=lambda stock: None if self.skips() else stock())
 
     def set_max_norm(self, max_norm: float) -> None:
         self.engine._config.gradient_clipping = max_norm

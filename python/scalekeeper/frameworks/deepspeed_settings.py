@@ -17,7 +17,8 @@ SCALE_KEYWORDS = (
     "growth_interval",
     "hysteresis",
 )
-SERVED = (*SCALE_KEYWORDS, "patience", "max_norm", "record", "guard", "model", "enabled")
+MODEL_KEYWORDS = ("model", "replay", "rescue")
+SERVED = (*SCALE_KEYWORDS, "patience", "max_norm", "record", "guard", "enabled", *MODEL_KEYWORDS)
 # GradScaler's other keywords, and why each has no place here.
 REFUSED = {
     "device": "the engine knows its device",
@@ -41,6 +42,22 @@ def check_keywords(engine: Any, options: dict[str, Any]) -> None:
         raise ValueError("model is not the one that this DeepSpeed engine trains; leave it out")
     if options.get("guard") and computes_in_fp16(engine):
         raise ValueError("guard is True, but the engine trains in fp16, which needs a loss scale")
+    for key in ("rescue", "replay"):
+        if options.get(key) and (obstacle := _obstacle_to_replay(engine)):
+            raise ValueError(
+                f"{key}=True calls the model again outside the engine, which {obstacle} does not "
+                "allow; leave it out, and a fault that recurs is still located"
+            )
+
+
+def _obstacle_to_replay(engine: Any) -> str | None:
+    if engine.zero_optimization_partition_weights():
+        return "ZeRO stage 3"
+    if engine.pipeline_parallelism:
+        return "a pipeline"
+    if engine.has_moe_layers:
+        return "a mixture of experts"
+    return None if engine.mpu is None else "model parallelism"
 
 
 def autocasts_to_fp16(engine: Any) -> bool:

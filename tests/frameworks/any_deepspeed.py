@@ -1,0 +1,14 @@
+"""Imports whichever DeepSpeed is on the path, though it may be older than this PyTorch."""
+
+import contextlib
+import importlib
+
+import torch
+
+# Older releases decorate functions with this, which PyTorch has removed.
+if not hasattr(torch.jit, "script"):
+    torch.jit.script = lambda function: function
+
+deepspeed = importlib.import_module("deepspeed")
+with contextlib.suppress(ImportError):  # It is slow, and each rank's first engine would import it.
+    importlib.import_module("deepspeed.runtime.zero.muon.muon_optimizer")
