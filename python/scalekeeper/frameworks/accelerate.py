@@ -178,7 +178,7 @@ class AcceleratorHandle(Handle):
         return steps
 
     def _backward(self, stock: Method, *args: Any, **kwargs: Any) -> None:
-        self._expect_loss(self._loss_divisor())
+        self._expect_loss(1 if self._is_deepspeed else self._loss_divisor())  # Its engine divides.
         accelerator = self._accelerator
         kept, accelerator.scaler = accelerator.scaler, self._scaler
         try:

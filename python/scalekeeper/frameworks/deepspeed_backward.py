@@ -1,7 +1,6 @@
 """The backward passes of a DeepSpeed step: the loss that they add up to, and the scale in them."""
 
 import functools
-import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -40,7 +39,6 @@ class BackwardPasses:
                 for kind, stock in deepspeed._INSTRUCTION_MAP.items()
             }
             return
-        self._signature = inspect.signature(deepspeed.backward)
         wrap(deepspeed, backward=self._backward)
         if hasattr(type(deepspeed), "scale"):
             wrap(deepspeed, scale=self._scale)
@@ -54,8 +52,7 @@ class BackwardPasses:
             holder.cur_scale = scale
 
     def _backward(self, stock: Any, loss: Any, *args: Any, **kwargs: Any) -> Any:
-        call = self._signature.bind(loss, *args, **kwargs).arguments
-        averaged = call.get("scale_wrt_gas", True)
+        averaged = kwargs.get("scale_wrt_gas", True)  # A decorator hides the method's signature.
         return self._run(lambda given: stock(given, *args, **kwargs), loss, averaged)
 
     def _scale(self, stock: Any, loss: Any) -> Any:
