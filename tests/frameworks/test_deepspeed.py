@@ -151,6 +151,19 @@ def test_with_accumulation_the_monitor_and_the_record_have_the_true_loss(stage, 
     assert logged("skips") == [0, 0]
 
 
+def dividing_by_hand(rank, record):
+    """As the Hugging Face Trainer does."""
+    engine, _ = start("2", fp16(), options={"record": record}, gradient_accumulation_steps=2)
+    for loss in (1.0, 2.0):
+        engine.backward(engine(0.125, loss) / 2, scale_wrt_gas=False)
+        engine.step()
+
+
+def test_losses_that_were_already_divided_are_summed(tmp_path):
+    in_engine(1, dividing_by_hand, tmp_path / "record")
+    assert json.loads((tmp_path / "record").read_text())["loss"] == 1.5
+
+
 def with_a_fixed_backward(rank):
     """As the releases before 0.18.3 do, and as a later one may again."""
     engine = stock_engine("0", fp16())
