@@ -21,7 +21,7 @@ def mend_calling_accelerator(scaler: Any) -> None:
 
     for frame, _ in traceback.walk_stack(sys._getframe()):
         caller: Any = frame.f_locals.get("self") if frame.f_code.co_name == "backward" else None
-        if base_named(caller, "Accelerator") and getattr(caller, "scaler", None) is scaler:
+        if base_named(caller, "Accelerator") and caller.scaler is scaler:
             if not hasattr(caller, MARK) and not unscales_by_itself(caller):
                 Clipping(caller, scaler)
             return

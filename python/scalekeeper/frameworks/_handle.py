@@ -35,7 +35,7 @@ class Handle:
     @property
     def fp32_modules(self) -> list[str]:
         """The names of the modules that `rescue=True` has moved to fp32."""
-        return self._scaler.fp32_modules
+        return self._source.fp32_modules
 
     def metrics(self) -> dict[str, float]:
         return self._source.metrics()
@@ -72,7 +72,7 @@ class Handle:
 
     @property
     def _source(self) -> AttachedScaler:
-        return self._scaler if self._plugin is None else self._plugin  # type: ignore[no-any-return]
+        return self._scaler if self._plugin is None else self._plugin
 
     def _require_scaler(self, method: str) -> None:
         if self._plugin is not None:

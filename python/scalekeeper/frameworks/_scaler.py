@@ -18,6 +18,10 @@ from ._clipping import is_unchecked
 NEED_MODEL = ("model", "replay", "rescue")
 NEED_SCALE = ("init_scale", "min_scale", "max_scale", "hysteresis", *GROWTH_DEFAULTS)
 STEP_IN_BACKWARD = ("Lomo", "AdaLomo", "LayerWiseDummyOptimizer")
+NOT_SCALED = (
+    "the backward pass did not go through the framework, so the loss was not scaled, as fp16 "
+    "parameters need. Use accelerator.backward, fabric.backward or manual_backward."
+)
 CHANGED_WHILE_SCALED = (
     "the gradients were changed while they were still scaled. scalekeeper scales the loss because "
     "the model has fp16 parameters. Clip through the framework (accelerator.clip_grad_norm_, "
@@ -170,6 +174,9 @@ class AttachedScaler(GradScaler):
         loss, self._loss_sum = self._loss_sum, None
         if loss is not None:
             self._engine.watch(loss)
+        is_bypassed = self._engine.scaled and not self.framework_scales and not self._has_scaled
+        if is_bypassed and any(leaf.grad is not None for leaf in tracked.leaves):
+            raise RuntimeError(NOT_SCALED)
         stamp = self._stamps.pop(optimizer, None)
         if stamp is not None and stamp.changed and not stamp.replaced:
             raise RuntimeError(CHANGED_WHILE_SCALED)

@@ -16,7 +16,7 @@ PACKAGES = ("lightning", "pytorch_lightning", "lightning_fabric")
 
 
 def forward_zero_grad(wrapper: Any) -> None:
-    """Lightning's wrappers inherit `zero_grad`, and would clear only the master weights' gradients."""
+    """Lightning's wrappers inherit `zero_grad`, which would clear only the masters' gradients."""
     wrapper.zero_grad = functools.partial(_zero_grad, wrapper.optimizer)
 
 
@@ -49,7 +49,7 @@ class StrategyHandle(Handle):
     def _scaled(self, loss: torch.Tensor) -> torch.Tensor:
         """Unless the precision plugin, or DeepSpeed, is about to do that."""
         is_theirs = self._scaler.framework_scales or self._is_deepspeed
-        return loss if is_theirs else self._scaler.scale(loss)  # type: ignore[no-any-return]
+        return loss if is_theirs else self._scaler.scale(loss)
 
     def _clip_by_norm(
         self, optimizer: Optimizer, max_norm: float, norm_type: float = 2, must_write: bool = True

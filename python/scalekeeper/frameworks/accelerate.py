@@ -168,6 +168,7 @@ class AcceleratorHandle(Handle):
 
     def _free_memory(self, stock: Method, *objects: Any) -> Any:
         self._prepared, self._hidden_by_ddp = [], []
+        self._plugin = None
         self._scaler.release()
         return stock(*objects)
 

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from ..masters import leaves_of
+from ..masters import leaves_of, parameters_of
 from ._clipping import unscale
 from ._handle import Handle
 from ._strategies import CHECKPOINT_KEY, StrategyHandle, forward_zero_grad
@@ -60,8 +60,6 @@ class TrainerHandle(StrategyHandle):
         strategy = self._strategy
         if strategy.optimizers:
             self._scaler.serve([strategy.model], strategy.optimizers)
-        for wrapper in strategy._lightning_optimizers:
-            forward_zero_grad(wrapper)
 
     # The step.
 
@@ -71,8 +69,27 @@ class TrainerHandle(StrategyHandle):
         return stock(self._scaled(tensor), module)
 
     def _backward(self, stock: Method, *args: Any, **kwargs: Any) -> None:
-        stock(*args, **kwargs)
+        for wrapper in self._strategy._lightning_optimizers:  # Lightning makes them anew at times.
+            forward_zero_grad(wrapper)
+        frozen = self._toggled_off()
+        try:
+            for parameter in frozen:
+                parameter.requires_grad_(False)
+            stock(*args, **kwargs)
+        finally:
+            for parameter in frozen:
+                parameter.requires_grad_(True)
         self._scaler.after_backward()
+
+    def _toggled_off(self) -> list[torch.Tensor]:
+        """The fp16 parameters whose master weights `toggle_optimizer` has frozen in their place."""
+        optimizers = self._scaler.optimizers
+        return [
+            leaf
+            for optimizer in (optimizers if len(optimizers) > 1 else ())
+            for leaf, held in zip(leaves_of(optimizer), parameters_of(optimizer), strict=True)
+            if leaf.requires_grad and not held.requires_grad
+        ]
 
     def _optimizer_step(
         self, _: Method, optimizer: Optimizer, model: Any, closure: Callable[[], Any], **kwargs: Any

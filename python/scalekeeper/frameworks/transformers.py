@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -48,7 +49,9 @@ class TrainerHandle(AcceleratorHandle):
         wrap(
             trainer,
             create_accelerator_and_postprocess=self._begin_trial,
+            train=self._train,
             log=self._log_with_metrics,
+            _load_from_checkpoint=self._load_model,
             _save_scaler=self._save_scaler,
             _load_scaler=self._load_scaler,
         )
@@ -63,9 +66,15 @@ class TrainerHandle(AcceleratorHandle):
         stock()
         self._take_over(self._trainer.accelerator)
 
+    def _train(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
+        if self._trainer.accelerator is not self._accelerator:
+            self._take_over(self._trainer.accelerator)
+        return stock(*args, **kwargs)
+
     def _models(self) -> Iterator[nn.Module]:
         yield from super()._models()
-        yield self._trainer.model  # Under DataParallel, it is not prepared.
+        # It is not prepared under DataParallel, nor for a second run.
+        yield getattr(self._trainer, "model_wrapped", self._trainer.model)
 
     def _loss_divisor(self) -> float:
         """The Trainer logs the sum of a step's losses."""
@@ -73,7 +82,7 @@ class TrainerHandle(AcceleratorHandle):
         return parts * super()._loss_divisor()
 
     def _never(self, *_: Any) -> bool:
-        """The Trainer would clip those by itself and unchecked. Our norm takes any mix of meshes."""
+        """The Trainer would clip those by itself, unchecked. Our norm takes any mix of meshes."""
         return False
 
     def _clip(self, stock: Method, *args: Any, **kwargs: Any) -> Any:
@@ -97,6 +106,15 @@ class TrainerHandle(AcceleratorHandle):
         if "loss" in logs:
             logs.update(self.metrics())
         return stock(logs, *args, **kwargs)
+
+    def _load_model(self, stock: Method, *args: Any, **kwargs: Any) -> None:
+        """peft turns the fp16 adapters that it loads into fp32, which would make it another run."""
+        model = self._trainer.model
+        halves = {name for name, p in model.named_parameters() if p.dtype is torch.float16}
+        stock(*args, **kwargs)
+        for name, parameter in model.named_parameters():
+            if name in halves and parameter.dtype is not torch.float16:
+                parameter.data = parameter.data.half()
 
     def _save_scaler(self, stock: Method, output_dir: str) -> None:
         stock(output_dir)
