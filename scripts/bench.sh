@@ -18,6 +18,7 @@ if [[ $part =~ all|cpp ]]; then
 fi
 if [[ $part =~ all|python ]]; then
   .venv/bin/python bench/scaler_step.py cpu
+  .venv/bin/python bench/attached.py cpu
   echo "| Set-up | Ranks | scalekeeper, ms | Stock, ms | Speed-up |"
   for ranks in 2 4; do
     PATH=$PWD/.venv/bin:$PATH DS_ACCELERATOR=cpu OMP_NUM_THREADS=1 GLOO_SOCKET_IFNAME=lo torchrun \
