@@ -1,4 +1,4 @@
-"""A small GPT-2, trained on the bytes of a text through the Hugging Face Trainer, with each scaler.
+"""A small GPT-2, trained on the bytes of a text by the Hugging Face Trainer, with each scaler.
 
 usage: gpt2_trainer.py [TEXT_FILE [STEPS]]
 """
@@ -6,7 +6,6 @@ usage: gpt2_trainer.py [TEXT_FILE [STEPS]]
 import sys
 import tempfile
 from pathlib import Path
-from typing import Any
 
 import scalekeeper
 import torch
@@ -17,7 +16,7 @@ DEFAULT_TEXT = Path(__file__).parents[1] / "language_model" / "default.txt"
 LENGTH = 32
 
 
-def train(scaler: Any, text: bytes, steps: int) -> tuple[int, float]:
+def train(attached: bool, text: bytes, steps: int) -> tuple[int, float]:
     """Returns the skipped steps, and the mean loss of the last tenth of the run."""
     transformers.set_seed(0)
     width = 256 if DEVICE == "cuda" else 32  # fp16 products are slow on a CPU.
@@ -50,10 +49,12 @@ def train(scaler: Any, text: bytes, steps: int) -> tuple[int, float]:
             train_dataset=[{"input_ids": piece, "labels": piece} for piece in pieces],
         )
         trainer.remove_callback(transformers.PrinterCallback)
-        trainer.accelerator.scaler = scaler
         if DEVICE == "cpu":  # The Trainer turns fp16 on only for a GPU.
             trainer.accelerator.native_amp = True
             trainer.accelerator.state._mixed_precision = "fp16"
+            trainer.accelerator.scaler = torch.amp.GradScaler("cpu")
+        if attached:
+            scalekeeper.attach(trainer)
         trainer.train()
     logs = [log for log in trainer.state.log_history if "grad_norm" in log]
     skipped = sum(not log["grad_norm"] < float("inf") for log in logs)
@@ -63,8 +64,8 @@ def train(scaler: Any, text: bytes, steps: int) -> tuple[int, float]:
 
 def main(path: str | Path = DEFAULT_TEXT, steps: str = "600") -> None:
     text = Path(path).read_bytes()[:1_000_000]
-    for name, kind in (("torch", torch.amp.GradScaler), ("scalekeeper", scalekeeper.GradScaler)):
-        skipped, loss = train(kind(DEVICE), text, int(steps))
+    for name in ("torch", "scalekeeper"):
+        skipped, loss = train(name == "scalekeeper", text, int(steps))
         print(f"{name}: {skipped} skipped steps, final loss {loss:.4f}")
 
 

@@ -56,6 +56,10 @@ class Job:
         if self.precision == "half":
             self.model.half()
 
+    @property
+    def rank(self):
+        return torch.distributed.get_rank() if self.ranks > 1 else 0
+
     def data(self):
         count = 64 * self.accumulate * self.ranks
         x = torch.randn(count, 12, 8, generator=torch.Generator().manual_seed(0)).half().float()
@@ -119,11 +123,11 @@ def in_plain_fp32(job, skipped):
     return plain.weights(), losses, norms
 
 
-def assert_trained_as_in_fp32(job, weights=None):
+def assert_trained_as_in_fp32(job, weights=None, scaled=False):
     record = job.record()
     skipped = {n for n, line in enumerate(record) if line["skipped"]}
     bad = {n // (job.accumulate * job.ranks) for n in job.bad}
-    scaled = job.precision in ("fp16", "half")
+    scaled |= job.precision in ("fp16", "half")
     assert len(record) == job.steps
     assert bad <= skipped and len(skipped - bad) <= (3 if scaled else 0)
     assert (record[-1]["loss_scale"] is not None) == scaled
@@ -159,7 +163,8 @@ def _as_on_a_gpu(job, accelerator):
         import accelerate
 
         state = accelerator.state
-        state.distributed_type = accelerate.DistributedType.FSDP
+        for each in (state, accelerate.PartialState()):
+            each.distributed_type = accelerate.DistributedType.FSDP
         state.fsdp_plugin = accelerate.FullyShardedDataParallelPlugin(fsdp_version=2)
         state.fsdp_plugin.set_mixed_precision(accelerator.mixed_precision)
 
@@ -173,6 +178,8 @@ def trainer_for(job, **arguments):
             return SequentialSampler(self.train_dataset)
 
         def create_accelerator_and_postprocess(self):
+            if hasattr(self, "accelerator"):  # Its state may have been changed, as on a GPU.
+                self.accelerator.state._reset_state()
             super().create_accelerator_and_postprocess()
             _as_on_a_gpu(job, self.accelerator)
             self.is_fsdp_enabled = job.strategy == "fsdp2"
@@ -187,7 +194,7 @@ def trainer_for(job, **arguments):
         "lr_scheduler_type": "constant",
         "fp16": job.precision == "fp16" and (job.device != "cpu" or is_deepspeed),
         "bf16": job.precision == "bf16",
-        "use_cpu": job.device == "cpu" and not is_deepspeed,
+        "use_cpu": job.device == "cpu",
         "logging_steps": 4,
         "save_steps": job.steps,
         "report_to": [],
@@ -224,6 +231,7 @@ def accelerator_for(job):
     plugin = None
     if job.strategy == "deepspeed":
         config = job.deepspeed_config() | {"gradient_accumulation_steps": job.accumulate}
+        accelerate.PartialState(cpu=True)  # Only so does it count a CPU's ranks.
         plugin = accelerate.DeepSpeedPlugin(hf_ds_config=config)
     accelerator = accelerate.Accelerator(
         cpu=job.device == "cpu" and plugin is None,
@@ -324,6 +332,7 @@ def lightning_trainer_for(job, package=None, **more):
         "accumulate_grad_batches": job.accumulate,
         "gradient_clip_val": job.max_norm or None,
         "log_every_n_steps": 4,
+        "use_distributed_sampler": False,  # It shuffles.
         "default_root_dir": job.folder,
         "enable_checkpointing": False,
         "enable_model_summary": False,
@@ -335,7 +344,9 @@ def lightning_trainer_for(job, package=None, **more):
 def with_lightning(job):
     job.attach(trainer := lightning_trainer_for(job))
     # Lightning starts its loader afresh in a resumed epoch.
-    loader = DataLoader(job.data()[job.resume_at * job.accumulate * job.ranks :])
+    loader = DataLoader(
+        job.data()[job.resume_at * job.accumulate * job.ranks :][job.rank :: job.ranks]
+    )
     path = job.checkpoint(job.resume_at) if job.resume_at else None
     trainer.fit(module_for(job), loader, ckpt_path=path)
     trainer.save_checkpoint(job.checkpoint(job.steps))
@@ -365,7 +376,11 @@ def with_fabric(job):
             fabric.backward(loss / job.accumulate)
         if ends_step:
             if job.max_norm and job.strategy != "deepspeed":
-                lenient = {} if job.options == {} else {"error_if_nonfinite": False}
+                lenient = (
+                    {}
+                    if job.handle and job.options.get("enabled", True)
+                    else {"error_if_nonfinite": False}
+                )
                 fabric.clip_gradients(model, optimizer, max_norm=job.max_norm, **lenient)
             optimizer.step()
             optimizer.zero_grad()
