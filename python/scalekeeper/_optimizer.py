@@ -109,6 +109,8 @@ class TrackedOptimizer:
         """`topology` is None inside a Join. Returns False if no rank has a gradient."""
         if topology is not None and self._meshes_seen != len(topology.meshes):
             self._sharing = topology.sharing(self.parameters)
+            if self._sharing is SILENT and self._engine.scaled:
+                topology.refuse_partial_replicas(self.leaves)
             self._meshes_seen = len(topology.meshes)
         sharing = SILENT if topology is None else self._sharing
         gradients = self._gradients

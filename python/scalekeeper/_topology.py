@@ -1,5 +1,6 @@
 """Which ranks share a scaler, from what the user and the model declare. Nothing is guessed."""
 
+import gc
 import math
 import sys
 from dataclasses import dataclass, field
@@ -103,6 +104,7 @@ class Topology:
         # Of all the optimizers so far. They share a scale, so they share the ranks too.
         self.meshes: set[Any] = set()
         self._warned = not warns
+        self._kinds_in_ddp: set[bool] = set()  # Whether undeclared parameters were DDP's.
 
     def facts(self) -> dict[str, Any]:
         """The groups as plain values, since they cannot be copied or pickled."""
@@ -184,6 +186,17 @@ class Topology:
                 mesh for mesh in self.meshes if first_copy and min(span) in _ranks_of_mesh(mesh)
             )
         return sharing
+
+    def refuse_partial_replicas(self, parameters: list[torch.Tensor]) -> None:
+        """A rank's own gradients would steer its scale away from that of the other replicas."""
+        modules = (o for o in gc.get_objects() if issubclass(type(o), DistributedDataParallel))
+        replicated = {id(p) for ddp in modules for p in getattr(ddp, "_module_parameters", ())}
+        self._kinds_in_ddp |= {id(p) in replicated for p in parameters if p.requires_grad}
+        if len(self._kinds_in_ddp) > 1:
+            raise ValueError(
+                "this GradScaler steps some parameters that DDP averages and some that it does "
+                "not, so the ranks must agree on the scale; pass the DDP module as model="
+            )
 
     def _span(self) -> tuple[frozenset[int], Groups]:
         """The ranks that together hold one copy of each gradient, and groups that reach them."""

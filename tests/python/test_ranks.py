@@ -393,3 +393,16 @@ def terms_of_a_sum(rank):
 
 def test_partial_gradients_are_measured_by_their_sum():
     assert on_ranks(2, terms_of_a_sum) == [(7, pytest.approx(-1))] * 2
+
+
+def undeclared_with_a_local_head(rank):
+    model, local = DistributedDataParallel(mlp()), torch.nn.Parameter(torch.zeros(1))
+    scaler = GradScaler("cpu")
+    scaler.scale(loss_of(model, rank) + local.sum()).backward()
+    scaler.step(torch.optim.SGD(model.parameters(), 0.01))
+    with pytest.raises(ValueError, match="pass the DDP module as model="):
+        scaler.step(torch.optim.SGD([local], 0.01))
+
+
+def test_a_parameter_outside_ddp_is_refused_unless_the_ranks_may_agree():
+    on_ranks(2, undeclared_with_a_local_head)

@@ -176,7 +176,8 @@ def test_the_forward_overflow_example(capsys):
 @pytest.mark.parametrize(
     ("page", "name"),
     [
-        ("README.md", "line"), ("README.md", "loop"),
+        ("README.md", "line"),
+        ("README.md", "loop"),
         ("docs/python.md", "scheduler"),
         ("docs/python.md", "guard"),
         ("docs/python.md", "masters"),
