@@ -26,6 +26,10 @@ class CatchUp(JoinHook):
         state = [self._scaler.state_dict()]
         dist.broadcast_object_list(state, int(last), group, device)
         self._scaler.load_state_dict(state[0])
+        # DDP has made the weights equal, but not the digits that only the masters have.
+        for tracked in self._scaler._optimizers.values():
+            if tracked.masters is not None:
+                tracked.masters.round_to_model()
         self._scaler._joins.finished[self._joinable] = self._joinable._join_config
 
 

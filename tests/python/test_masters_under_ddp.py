@@ -90,6 +90,8 @@ def masters_with_uneven_inputs(rank):
             scaler.scale(loss_of(model, rank)).backward()
             scaler.step(optimizer)
             scaler.update()
+    for step in range(60):
+        step_on(scaler, optimizer, loss_of(model, 2 * step + rank))
     return weights(model).tolist()
 
 

@@ -212,6 +212,11 @@ class Masters:
         self._weights.run(_native.Pass.write_back, 1, self._checksums)
         torch.autograd.graph.increment_version(self._halves)
 
+    @torch.no_grad()
+    def round_to_model(self) -> None:
+        for half, master in zip(self._halves, self._masters, strict=True):
+            master.copy_(half)
+
     def _save(self, optimizer: torch.optim.Optimizer, state: dict[str, Any]) -> None:
         self.follow_model()
         self._follow_parameters()
