@@ -4,6 +4,7 @@ They are multiplied along with it: at once if their optimizer is known, and othe
 next backward pass or at their optimizer's first check.
 """
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -32,7 +33,12 @@ def _parameters_under(root: Any) -> list[torch.Tensor]:
             if following is not None and following not in seen:
                 seen.add(following)
                 nodes.append(following)
-    leaves = (getattr(node, "variable", None) for node in nodes if not node.next_functions)
+    leaves = [getattr(node, "variable", None) for node in nodes]
+    for node in nodes:  # A reentrant checkpoint hides its graph, but knows what it runs.
+        function = getattr(node, "run_function", None)
+        function = getattr(function, "func", function)
+        if isinstance(module := getattr(function, "__self__", function), torch.nn.Module):
+            leaves += (parameter for parameter in module.parameters() if parameter.requires_grad)
     return [leaf for leaf in leaves if isinstance(leaf, torch.nn.Parameter)]
 
 
@@ -47,6 +53,8 @@ class HeldGradients:
         self.may_widen = True  # A CUDA graph needs its gradients to stay where they are.
         self._engine = engine
         self._model = model
+        # The model's parameters that neither an optimizer nor a scaled loss has shown so far.
+        self._unseen: list[torch.Tensor] = []
         self._lists = {"held": Gradients(), "other": Gradients()}
         self._unclaimed: Any = None  # A weak set of parameters, while there are any.
         self._unclaimed_behind: list[Stamp] = []
@@ -86,13 +94,26 @@ class HeldGradients:
         self.behind = []
 
     def search(self, root: Any, claimed: Iterable[torch.Tensor]) -> None:
-        """Notes the unclaimed parameters of the model, and those that `root`'s pass will reach."""
-        known, parameters = set(map(id, claimed)), _parameters_under(root)
+        """Notes the other parameters that a backward pass from `root` will reach."""
+        known = set(map(id, claimed))
         if self._model is not None:
-            parameters += (p for p in self._model.parameters() if p.requires_grad)
-        if found := [p for p in parameters if id(p) not in known]:
+            trained = (p for p in self._model.parameters() if p.requires_grad)
+            self._unseen = [parameter for parameter in trained if id(parameter) not in known]
+        self._note_unclaimed([p for p in _parameters_under(root) if id(p) not in known])
+
+    def _note_unclaimed(self, parameters: list[torch.Tensor]) -> None:
+        if parameters:
             self._unclaimed = self._unclaimed or WeakIdKeyDictionary()
-            self._unclaimed.update((parameter, None) for parameter in found)
+            self._unclaimed.update((parameter, None) for parameter in parameters)
+            self._forget_unseen(parameters)
+
+    def _forget_unseen(self, parameters: list[torch.Tensor]) -> None:
+        seen = set(map(id, parameters))
+        self._unseen = [parameter for parameter in self._unseen if id(parameter) not in seen]
+
+    def _after_backward(self, before: list[Stamp]) -> None:
+        same = set(map(id, _unchanged(before)))
+        self._note_unclaimed([p for p in with_gradients(self._unseen) if id(p) not in same])
 
     def before_backward(self, seen: bool) -> None:
         """A pass that was not `seen` has already been, and may have written to any gradient."""
@@ -101,11 +122,16 @@ class HeldGradients:
             waiting = [p for p in _unchanged(stamps) if seen and p in (self._unclaimed or ())]
             self.rescale(self.widened(waiting), BACKWARD)
         self._engine.note(BACKWARD)
+        if seen and self._unseen:
+            before = list(map(Stamp, with_gradients(self._unseen)))
+            autograd = torch.autograd.Variable._execution_engine
+            autograd.queue_callback(functools.partial(self._after_backward, before))
 
     def claim(self, parameters: list[torch.Tensor]) -> None:
         """An optimizer has shown these for the first time."""
         for parameter in parameters if self._unclaimed else ():
             self._unclaimed.pop(parameter, None)
         self._unclaimed = self._unclaimed or None
+        self._forget_unseen(parameters)
         if self.updates > 0:
             self.rescale(self.widened(with_gradients(parameters)), BACKWARD)

@@ -10,6 +10,7 @@ import torch
 from helpers import INF, NAN, interrupted_at, loss_of, mlp, step_on, warnings_logged
 from scalekeeper import GradScaler, TrainingFailed, use_master_weights
 from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils.checkpoint import checkpoint
 
 G = 2.0**-10  # The true gradient. With SGD at a rate of 1, each step must move the weight by this.
 
@@ -178,6 +179,25 @@ def test_an_optimizer_may_accumulate_across_updates_before_its_first_step(earlie
         moved(scaler, fast, often)
     scaler.step(rarely)
     assert slow.item() == -3 * G
+
+
+def test_so_may_one_whose_module_is_in_a_reentrant_checkpoint():
+    layer, (fast, often), scaler = torch.nn.Linear(1, 1), scalar(), moving()
+    for _ in range(3):
+        inputs = torch.ones(1, requires_grad=True)
+        scaler.scale(checkpoint(layer, inputs, use_reentrant=True).sum() * G).backward()
+        moved(scaler, fast, often)
+    scaler.unscale_(torch.optim.SGD(layer.parameters(), 1))
+    assert layer.bias.grad.item() == 3 * G
+
+
+def test_a_gradient_from_a_loss_that_was_not_scaled_is_left_alone():
+    (plain, _), (fast, often) = scalar(), scalar()
+    scaler = GradScaler("cpu", 4, growth_interval=1, model=torch.nn.ParameterList([plain, fast]))
+    for _ in range(3):
+        (plain.sum() * G).backward()
+        moved(scaler, fast, often)
+    assert plain.grad.item() == 3 * G
 
 
 @pytest.mark.parametrize("fused", [False, True])
