@@ -140,7 +140,7 @@ class GradScaler(Readings, PrivateNames, Joinable):
         if loss.numel() == 1 and loss.is_floating_point():
             self._watch_loss(loss)
         self._loss_device = loss.device
-        scaled = loss * self._get_scale_async() if engine.scaled else loss
+        scaled = loss * self._scale_on(loss.device) if engine.scaled else loss
         self._leftovers.expect_backward(scaled)
         return scaled
 
@@ -305,6 +305,7 @@ class GradScaler(Readings, PrivateNames, Joinable):
         return super()._read()
 
     def get_scale(self) -> float:
+        self._leftovers.scale_was_read = True
         return super().get_scale() if self._enabled else 1.0
 
     # Settings and checkpoints.

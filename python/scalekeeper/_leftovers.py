@@ -46,6 +46,7 @@ class Leftovers:
     def __init__(self, engine: Engine, model: torch.nn.Module | None) -> None:
         self.held = HeldGradients(engine, model)
         self.steps = 0
+        self.scale_was_read = False  # The user may then be scaling by other means.
         self._engine = engine
         # Replaced and never changed, since an optimizer may be collected in the middle of a loop.
         self._histories: dict[TrackedOptimizer, History] = {}
@@ -242,6 +243,10 @@ class Leftovers:
             self._take_over_shared(tracked)
         history = self._histories[tracked]
         uncleared, history.uncleared = history.uncleared, None
+        if uncleared and tracked.masters is None and tracked.stamp and tracked.stamp.replaced:
+            uncleared = False  # New gradients were assigned.
+        if history.checks >= 2 and not (self._backward_passes or self._made_by_hand):
+            self._refuse_unscaled_losses()
         history.backward_passes, history.made_by_hand = self._backward_passes, self._made_by_hand
         history.steps, history.checks = self.steps, history.checks + 1
         if self._replayed is not None:
@@ -252,6 +257,13 @@ class Leftovers:
                 logger.warning("gradients are adding up from step to step; is zero_grad() missing?")
             return False
         return uncleared is True
+
+    def _refuse_unscaled_losses(self) -> None:
+        if self._engine.scaled and not self.scale_was_read:
+            raise RuntimeError(
+                "no backward pass has gone through a scaled loss, so unscaling would shrink the "
+                "gradients to nothing; call scaler.scale(loss).backward()"
+            )
 
     def _take_over_shared(self, tracked: TrackedOptimizer) -> None:
         remaining = {id(parameter): parameter for parameter in with_gradients(tracked.leaves)}

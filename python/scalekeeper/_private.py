@@ -9,6 +9,7 @@ from torch.amp.grad_scaler import OptState
 
 from ._engine import Engine
 from ._gradients import Gradients
+from ._leftovers import Leftovers
 from ._native import Stage
 from ._optimizer import TrackedOptimizer
 from ._scale import ScaleTensors
@@ -27,6 +28,7 @@ def _refuse(name: str) -> NoReturn:
 class PrivateNames(torch.amp.GradScaler):
     _engine: Engine
     _scales: ScaleTensors
+    _leftovers: Leftovers
     _optimizers: MutableMapping[torch.optim.Optimizer, TrackedOptimizer]
     _loss_device: torch.device
 
@@ -34,9 +36,13 @@ class PrivateNames(torch.amp.GradScaler):
         raise NotImplementedError
 
     def _get_scale_async(self) -> torch.Tensor:
+        self._leftovers.scale_was_read = True
+        return self._scale_on(self._loss_device)
+
+    def _scale_on(self, device: torch.device) -> torch.Tensor:
         if (edited := self._scales.take_edit()) is not None:
             self._set_scale(edited)
-        return self._scales.on(self._loss_device)
+        return self._scales.on(device)
 
     _scale = property(_get_scale_async, lambda self, scale: self._set_scale(scale))
 

@@ -346,3 +346,26 @@ def test_a_compiled_step_is_not_compiled_again_when_the_scale_moves(fused):
             GradScaler(enabled=False, max_norm=0.5), plain, eager(torch.ones(2, 8)).square().mean()
         )
     torch.testing.assert_close(list(model.parameters()), list(eager.parameters()))
+
+
+@pytest.mark.parametrize("calls_scale", [False, True])
+def test_a_backward_pass_on_the_unscaled_loss_is_an_error(calls_scale):
+    (weight, optimizer), scaler = scalar(), GradScaler("cpu")
+    with pytest.raises(RuntimeError, match=r"scaler\.scale\(loss\)\.backward"):
+        for _ in range(3):
+            optimizer.zero_grad()
+            loss = weight.sum()
+            if calls_scale:
+                scaler.scale(loss)
+            loss.backward()
+            scaler.step(optimizer)
+            scaler.update()
+
+
+def test_gradients_that_are_assigned_need_no_clearing(caplog):
+    (weight, optimizer), scaler = scalar(), moving()
+    for _ in range(4):
+        [weight.grad] = torch.autograd.grad(scaler.scale(weight.sum() * G), weight)
+        scaler.step(optimizer)
+        scaler.update()
+    assert (weight.item(), caplog.messages) == (-4 * G, [])
