@@ -33,6 +33,13 @@ class DeviceStep : public OnBackend {
     return values[1];
   }
 
+  // What the host finds in the same gradients as backward() leaves.
+  static Evidence same_on(const Scaler& host, const Batch& batch) {
+    std::array values{0.0F, static_cast<float>(batch.gradient_at(host.scale()) * host.scale())};
+    const Tensor tensor{values.data(), 2, DType::fp32, "layer.weight"};
+    return host.measure(batch.loss_value(), {&tensor, 1});
+  }
+
   const float* loss() { return memory.get() + 2; }
   const Decision* step() { return scaler->step(loss(), *list, stream); }
 
@@ -49,10 +56,9 @@ class DeviceStep : public OnBackend {
   }
 
   void compare_step(Trainer& host, const Stretch& stretch) {
-    for (Batch batch : stretch.batches) {
-      batch.route = Route::census;
+    for (const Batch& batch : stretch.batches) {
       const float scaled = backward(batch);
-      const Decision expected = host.scaler.check(batch.optimizer, host.evidence(batch));
+      const Decision expected = host.scaler.check(batch.optimizer, same_on(host.scaler, batch));
       const Decision got = fetch(scaler->unscale(batch.optimizer, loss(), *list, stream), stream);
       ASSERT_EQ(std::tuple(got.action, got.reason, got.cause),
                 std::tuple(expected.action, expected.reason, expected.cause));
@@ -122,14 +128,17 @@ TEST_P(DeviceStep, AFailureLatchesAtOnceAndReachesTheHostExactlyLagStepsLater) {
 TEST_P(DeviceStep, AWholeStepReplaysFromAGraph) {
   start({.init_scale = 0x1p20, .max_norm = 0.03125});
   cudaGraphExec_t graph = captured_step();
+  Scaler host({.init_scale = 0x1p20}, nullptr);
   for (int replay = 0; replay < 40; ++replay) {
+    (void)host.step(same_on(host, healthy));
     backward(healthy);
     cuda::require(cudaGraphLaunch(graph, stream), "launching a graph");
     scaler->poll(stream);
   }
   scaler->synchronize(stream);
   EXPECT_NEAR(fetch(memory.get() + 1, stream), 0.03125, 1e-6);
-  EXPECT_EQ(fetch(scaler->scale(), stream), 0x1p18);
+  EXPECT_EQ(fetch(scaler->scale(), stream), host.scale());
+  EXPECT_LT(host.scale(), 0x1p20);
   EXPECT_EQ(scaler->state(), State::stable);
   EXPECT_THAT(reports.front().message(), HasSubstr("step 1: skipped"));
   cudaGraphExecDestroy(graph);
