@@ -128,7 +128,8 @@ struct Measured {
   }
 
   SCALEKEEPER_HD void learn(const Policy& policy, const Observation& seen) {
-    if (!incurable.testing)
+    // The steps of a test count toward the next one's length, but a test is no calm.
+    if (!incurable.testing || steps_since_overflow + 1 != calm_steps)
       steps_since_overflow = lesser(steps_since_overflow + 1, +max_steps_counted);
     if (steps_since_overflow == calm_steps) {
       incurable = {};
