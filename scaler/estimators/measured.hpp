@@ -128,8 +128,10 @@ struct Measured {
   }
 
   SCALEKEEPER_HD void learn(const Policy& policy, const Observation& seen) {
-    // The steps of a test count toward the next one's length, but a test is no calm.
-    if (!incurable.testing || steps_since_overflow + 1 != calm_steps)
+    // Half of a test's steps count, so one that ends too soon is followed by a somewhat longer one.
+    // A test is no calm.
+    if (!incurable.testing ||
+        (baseline.clean_steps % 2 == 0 && steps_since_overflow + 1 != calm_steps))
       steps_since_overflow = lesser(steps_since_overflow + 1, +max_steps_counted);
     if (steps_since_overflow == calm_steps) {
       incurable = {};
