@@ -157,7 +157,8 @@ struct Measured {
     const std::int32_t next = stays ? seen.exponent : greater(seen.exponent, baseline.exponent);
     const bool vanishing = seen.shows_range() && seen.peak_level() < flushing_level;
     // Incurable batches have used up the lead, though they were not lost.
-    if (vanishing && incurable.excused > 0)
+    const bool vanished = seen.all_zero() && flushing_steps == probe_after;
+    if ((vanishing || vanished) && incurable.excused > 0)
       baseline.exponent = greater(baseline.exponent, lesser(seen.exponent + 1, +exponent_limit));
     if (flushing_steps < probe_after) return next;
     if (seen.all_zero()) return greater(next + 2, baseline.exponent);
