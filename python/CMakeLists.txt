@@ -17,6 +17,8 @@ function(extension name)
                       native/engine.cpp native/gradients.cpp native/module.cpp native/origin.cpp
                       native/torch.cpp)
   scalekeeper_target(${name})
+  # GCC 12 takes the empty std::optional in nanobind's casters for an unset string.
+  target_compile_options(${name} PRIVATE $<$<CXX_COMPILER_ID:GNU>:-Wno-maybe-uninitialized>)
   target_compile_definitions(${name} PRIVATE SCALEKEEPER_MODULE=${name})
   target_link_libraries(${name} PRIVATE scalekeeper::scalekeeper ${ARGN})
   target_include_directories(${name} SYSTEM PRIVATE ${DLPACK_INCLUDE_DIR})
