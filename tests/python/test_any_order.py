@@ -83,12 +83,15 @@ class AnyOrder(RuleBasedStateMachine):
         self.may_update = False
         self.calls = 0
         self.was_reached = set()
+        self.set_by_hand_last = set()
 
     def values_of(self, n):
         return [self.true[w] for w in self.trains[n]]
 
     def is_judged(self, n):
-        return UNKNOWN not in self.values_of(n)
+        # Gradients that are set by hand may be rewritten unseen, so using them twice is allowed.
+        is_ambiguous = self.stages[n] == "used" and n in self.set_by_hand_last
+        return UNKNOWN not in self.values_of(n) and not is_ambiguous
 
     def note_check(self, n):
         values = [value for each in self.values_of(n) for value in each or ()]
@@ -117,6 +120,7 @@ class AnyOrder(RuleBasedStateMachine):
                         self.true[w] = self.true[w] | {0.0}
             if reached.keys() & mine:
                 self.stages[n] = "new"
+                self.set_by_hand_last.discard(n)
         for w, value in reached.items():
             if self.true[w] != UNKNOWN:
                 added = {value, INF} if value == LARGE and self.in_fp16 else {value}
@@ -217,6 +221,7 @@ class AnyOrder(RuleBasedStateMachine):
             self.model[w].grad = torch.full_like(self.model[w], self.scaler.get_scale()) * value
             self.true[w] = {value, INF} if value == LARGE and self.in_fp16 else {value}
         self.stages = ["new" if reached.keys() & mine else "used" for mine in self.trains]
+        self.set_by_hand_last = set(range(OPTIMIZERS))
         self.may_update = False
 
     @rule(
