@@ -52,6 +52,7 @@ class HeldGradients:
         self.behind: list[Stamp] = []  # Still at the scale from before an update.
         self.may_widen = True  # A CUDA graph needs its gradients to stay where they are.
         self._engine = engine
+        self._may_have_moved = False  # The scale, since the last gradients were made.
         self._model = model
         # The model's parameters that neither an optimizer nor a scaled loss has shown so far.
         self._unseen: list[torch.Tensor] = []
@@ -79,6 +80,7 @@ class HeldGradients:
     def hold(self, parameters: list[torch.Tensor]) -> None:
         """Call this before anything that may move the scale, and `catch_up` after it."""
         self.updates += 1
+        self._may_have_moved = True
         if self._unclaimed is not None:
             self._unclaimed_behind = list(map(Stamp, with_gradients(self._unclaimed)))
         if parameters:
@@ -115,17 +117,28 @@ class HeldGradients:
         same = set(map(id, _unchanged(before)))
         self._note_unclaimed([p for p in with_gradients(self._unseen) if id(p) not in same])
 
-    def before_backward(self, seen: bool) -> None:
-        """A pass that was not `seen` has already been, and may have written to any gradient."""
+    def expect_gradients(self) -> None:
+        """New ones are about to be made, at the present scale."""
         if self._unclaimed_behind:
-            stamps, self._unclaimed_behind = self._unclaimed_behind, []
-            waiting = [p for p in _unchanged(stamps) if seen and p in (self._unclaimed or ())]
+            waiting = [
+                p for p in _unchanged(self._unclaimed_behind) if p in (self._unclaimed or ())
+            ]
+            self._unclaimed_behind = []
             self.rescale(self.widened(waiting), BACKWARD)
         self._engine.note(BACKWARD)
-        if seen and self._unseen:
+        self._may_have_moved = False
+
+    def before_backward(self) -> None:
+        self.expect_gradients()
+        if self._unseen:
             before = list(map(Stamp, with_gradients(self._unseen)))
             autograd = torch.autograd.Variable._execution_engine
             autograd.queue_callback(functools.partial(self._after_backward, before))
+
+    def after_unheard_backward(self) -> None:
+        """It may have written to any gradient."""
+        self._unclaimed_behind = []
+        self.expect_gradients()
 
     def claim(self, parameters: list[torch.Tensor]) -> None:
         """An optimizer has shown these for the first time."""
@@ -133,5 +146,5 @@ class HeldGradients:
             self._unclaimed.pop(parameter, None)
         self._unclaimed = self._unclaimed or None
         self._forget_unseen(parameters)
-        if self.updates > 0:
+        if self._may_have_moved:
             self.rescale(self.widened(with_gradients(parameters)), BACKWARD)

@@ -15,7 +15,7 @@ import torch
 from ._devices import capturing, never_compiled
 from ._engine import Engine
 from ._gradients import Gradients
-from ._held import BACKWARD, SEARCHED_UPDATES, HeldGradients, with_gradients
+from ._held import SEARCHED_UPDATES, HeldGradients, with_gradients
 from ._native import MOST_OPTIMIZERS, Mark, Stage
 from ._optimizer import TrackedOptimizer
 from ._reporting import logger
@@ -70,9 +70,12 @@ class Leftovers:
         if self.held.behind:
             self.held.catch_up()
         engine, waiting = self._engine, []
-        for tracked in self._histories:
+        for tracked, history in self._histories.items():
             if engine.stage(tracked.number) is not READY:
-                if engine.checked(tracked.number) or not self._has_new_gradients(tracked):
+                is_recent = (
+                    engine.checked(tracked.number) and history.made_by_hand == self._made_by_hand
+                )
+                if is_recent or not self._has_new_gradients(tracked):
                     continue
                 self._reopen(tracked)
             theirs = {id(leaf) for other in self._sharers(tracked) for leaf in other.leaves}
@@ -84,7 +87,7 @@ class Leftovers:
     def expect_backward(self, scaled: torch.Tensor) -> None:
         if (node := scaled.grad_fn) is None:
             self._made_by_hand += 1
-            self._engine.note(BACKWARD)
+            self.held.expect_gradients()
             return
         if scaled.is_cuda and capturing():
             if self._replayed is None:
@@ -99,7 +102,7 @@ class Leftovers:
     def _before_backward(self, _: Any) -> None:
         if self.held.behind:
             self.held.catch_up()
-        self.held.before_backward(seen=True)
+        self.held.before_backward()
         self._backward_passes += 1
         for tracked, history in self._histories.items():
             stage = self._engine.stage(tracked.number)
@@ -209,7 +212,7 @@ class Leftovers:
     def start_afresh(self, tracked: TrackedOptimizer) -> None:
         """For gradients that came from no backward pass of which we heard."""
         if self._backward_passes == 0 or self._replayed is not None:
-            self.held.before_backward(seen=False)
+            self.held.after_unheard_backward()
         self._reopen(tracked)
         for other in self._sharers(tracked) if tracked.is_shared else ():
             if self._engine.stage(other.number) is STEPPED:

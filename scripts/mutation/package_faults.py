@@ -16,7 +16,7 @@ PACKAGE_FAULTS = [
     Fault("held gradients do not follow the scale", "oracle", "_held.py",
           "self.rescale(gradients, UPDATE)", "pass"),
     Fault("a new optimizer's gradients are taken to be at the present scale", "oracle",
-          "_held.py", "if self.updates > 0:", "if False:"),
+          "_held.py", "if self._may_have_moved:", "if False:"),
     Fault("unclaimed gradients are not looked for", "oracle", "_held.py",
           "SEARCHED_UPDATES = 16", "SEARCHED_UPDATES = 0"),
     Fault("a backward pass adds to unscaled gradients", "oracle", "_leftovers.py",
