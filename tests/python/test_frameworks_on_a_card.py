@@ -7,7 +7,10 @@ from framework_runs import RUNS, Job, accelerator_for, assert_trained_as_in_fp32
 from helpers import no_waiting
 from scalekeeper import _native
 
-pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real card")]
+pytestmark = [
+    pytest.mark.gpu,
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a real card"),
+]
 each_framework = pytest.mark.parametrize("framework", RUNS)
 
 
