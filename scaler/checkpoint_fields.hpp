@@ -151,6 +151,7 @@ void describe(auto& archive, estimators::Headroom& headroom) {
 void describe(auto& archive, estimators::Baseline& baseline) {
   using estimators::Baseline;
   archive.field("exponent", baseline.exponent, -no_exponent, no_exponent);
+  archive.field("earned_exponent", baseline.earned_exponent, -no_exponent, no_exponent);
   archive.field("clean_steps", baseline.clean_steps, Baseline::growth_interval);
   archive.field("spare_skips", baseline.spare_skips, Baseline::max_spare_skips);
   archive.field("allowance", baseline.allowance, Baseline::max_allowance);

@@ -28,7 +28,7 @@ void migrate_estimator(Json& measured, const Json& exponent) {
                           {"limit", measured.at("edge")},
                           {"proven", measured.at("proven")},
                           {"samples", has_seen_gradients ? 1 : 0}};
-  measured["baseline"] = {{"exponent", exponent}};
+  measured["baseline"] = {{"exponent", exponent}, {"earned_exponent", exponent}};
 }
 
 void migrate_watch(Json& watch) {

@@ -20,6 +20,9 @@ struct Baseline {
   static constexpr std::int32_t max_allowance = 1 << 16;
 
   std::int32_t exponent = 0;
+  // Where growth alone would have taken it. It is lifted past this to undo incurable batches, and
+  // then waits for PyTorch's rule to catch up.
+  std::int32_t earned_exponent = 0;
   std::int32_t clean_steps = 0;
   std::int32_t spare_skips = max_spare_skips;  // For overflows above the baseline.
   std::int32_t allowance = 0;                  // For flushing below it.
@@ -41,7 +44,10 @@ struct Baseline {
   // Takes a step with finite gradients.
   SCALEKEEPER_HD void observe(const Policy& policy, const Observation& seen) {
     clean_steps = (clean_steps + 1) % growth_interval;
-    if (clean_steps == 0) exponent = lesser(exponent + 1, policy.max_exponent);
+    if (clean_steps == 0) {
+      earned_exponent = lesser(earned_exponent + 1, policy.max_exponent);
+      if (exponent < earned_exponent) ++exponent;
+    }
     if (!seen.all_zero()) allowance = lesser(allowance + 1, +max_allowance);
   }
 

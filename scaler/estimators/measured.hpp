@@ -38,7 +38,7 @@ struct Measured {
   bool peak_misleads = false;
 
   SCALEKEEPER_HD static Measured starting_at(std::int32_t exponent) {
-    return {.baseline = {.exponent = exponent}};
+    return {.baseline = {.exponent = exponent, .earned_exponent = exponent}};
   }
 
   // Whether gradients that vanish at this scale would be the fault of a fast descent.
@@ -157,7 +157,8 @@ struct Measured {
     const std::int32_t next = stays ? seen.exponent : greater(seen.exponent, baseline.exponent);
     const bool vanishing = seen.shows_range() && seen.peak_level() < flushing_level;
     // Incurable batches have used up the lead, though they were not lost.
-    const bool vanished = seen.all_zero() && flushing_steps == probe_after;
+    const bool vanished = seen.all_zero() && flushing_steps == probe_after &&
+                          headroom.envelope_at(seen.exponent) < Incurable::vanishing_level;
     if ((vanishing || vanished) && incurable.excused > 0)
       baseline.exponent = greater(baseline.exponent, lesser(seen.exponent + 1, +exponent_limit));
     if (flushing_steps < probe_after) return next;
