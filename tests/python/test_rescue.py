@@ -152,6 +152,18 @@ def test_a_compiled_model(given):
     torch.compiler.reset()
 
 
+def test_a_model_whose_own_code_narrows_again():
+    class Narrowing(Loud):
+        def forward(this, x):
+            x = this.pre(x.repeat(1, 2))
+            return this.norm(this.up(x).to(x.dtype))
+
+    torch.manual_seed(0)
+    scaler = rescuing(model := Narrowing())
+    train(model, scaler, 5)
+    assert skips(scaler) == 1 and loss_of(model).isfinite()
+
+
 def test_a_model_whose_forward_is_never_called():
     model = nn.ModuleDict({"body": network(Loud)[:3], "head": nn.Linear(16, 1)})
     scaler, optimizer = rescuing(model), torch.optim.SGD(model.parameters(), 1e-4)

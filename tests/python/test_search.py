@@ -118,6 +118,28 @@ def test_replay_locates_one_bad_batch_with_its_random_state(device):
     assert len([line for line in said if 'step 41: The forward pass overflowed in "' in line]) == 1
 
 
+class Pooling(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Linear(8, 1)
+
+    def pool(this, x, mask):
+        return this.head(x * mask / mask.sum())
+
+    forward = pool
+
+
+def test_replay_repeats_the_models_own_code_whatever_its_names():
+    model = Pooling()
+    scaler = GradScaler("cpu", guard=True, model=model, replay=True)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    with warnings_logged() as said:
+        for kept in (1, 0, 1):
+            step_on(scaler, optimizer, model(inputs(), torch.ones(32, 1) * kept).mean())
+    line = Pooling.pool.__code__.co_firstlineno + 1
+    assert any(f"aten.div at {__file__}:{line}" in each for each in said)
+
+
 def test_a_fault_that_recurs_now_and_then_is_found():
     model = network(plain)
     with warnings_logged() as said:

@@ -74,19 +74,16 @@ def _callers(module: nn.Module, members: Container[int]) -> tuple[set[int], bool
     Lightning's is to `training_step`.
     """
     called: set[int] = set()
-    in_forward: set[int] = set()
     frame: FrameType | None = sys._getframe(1)
     while frame is not None:
-        name = frame.f_code.co_name
-        if name == "_call_impl" or name.strip("_").startswith("forward"):
-            caller: Any = frame.f_locals.get("self")
+        if frame.f_code.co_name == "_call_impl":
+            variables = frame.f_locals
+            caller: Any = variables.get("self")
             if caller is not module and id(caller) in members:
-                if name == "_call_impl":
-                    if id(caller) in in_forward and _for_replay(caller) is caller:
-                        return called, True
-                    called.add(id(caller))
-                else:
-                    in_forward.add(id(caller))
+                redirected = variables.get("forward_call", caller.forward) != caller.forward
+                if not redirected and _for_replay(caller) is caller:
+                    return called, True
+                called.add(id(caller))
         frame = frame.f_back
     return called, False
 

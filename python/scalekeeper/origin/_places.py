@@ -72,8 +72,8 @@ class Places:
                 file, requested = "", frame.f_locals.get(code.co_varnames[1])
             elif not file and not _is_library(code.co_filename):
                 file, line = code.co_filename, frame.f_lineno
-            if id(code) in self._methods:
-                module = frame.f_locals.get("self")
+            if id(code) in self._methods and code.co_argcount:
+                module = frame.f_locals.get(code.co_varnames[0])
                 if id(module) in self.names:
                     return Place(module, *self._user_line(frame, file, line), requested)
             frame = frame.f_back
