@@ -4,9 +4,9 @@ import copy
 
 import pytest
 import torch
-from helpers import DEVICE, NAN, needs_device, no_waiting, step_on
-from origin_models import loss_of, network, on_cpu_and, skips, train
-from scalekeeper import GradScaler, TrainingFailed
+from helpers import DEVICE, NAN, needs_device, no_waiting, step_on, warnings_logged
+from origin_models import inputs, loss_of, network, on_cpu_and, skips, train
+from scalekeeper import GradScaler, TrainingFailed, use_master_weights
 from torch import nn
 
 on_devices = on_cpu_and(pytest.mark.gpu)
@@ -100,6 +100,60 @@ def test_what_the_user_changes_between_steps_stays():
     before = statistics(model)
     step_on(scaler, optimizer, loss_of(model, factor=NAN))
     assert_same(statistics(model), before)
+
+
+@pytest.mark.parametrize("first_pass_has_gradients", [True, False])
+def test_what_update_bn_leaves_stays(first_pass_has_gradients):
+    model, scaler, optimizer = started(batch_norm)
+    torch.optim.swa_utils.update_bn([inputs(step) + 5 for step in range(5)], model)
+    before = statistics(model)
+    with torch.set_grad_enabled(first_pass_has_gradients):
+        loss_of(model, factor=NAN)
+    step_on(scaler, optimizer, loss_of(model, factor=NAN))
+    assert_same(statistics(model), before)
+    assert model.middle.num_batches_tracked == 5
+
+
+@pytest.mark.parametrize(
+    ("first", "steps"), [(batch_norm, 0), (Average, 0), (batch_norm, 2), (nn.Identity, 1)]
+)
+def test_a_module_that_is_put_in_later(first, steps):
+    model, scaler, optimizer = started(lambda: nn.Sequential(first()))
+    model.middle[0] = batch_norm()
+    train(model, scaler, steps, optimizer=optimizer)
+    model.middle[0].running_mean.fill_(3)
+    before = statistics(model)
+    step_on(scaler, optimizer, loss_of(model, factor=NAN))
+    assert_same(statistics(model), before)
+
+
+@pytest.mark.parametrize("declared", [True, False])
+def test_a_buffer_that_is_set_later(declared):
+    model, scaler, optimizer = started(batch_norm)
+    if declared:
+        model.last.register_buffer("level", None)
+        train(model, scaler, 1, optimizer=optimizer)
+    model.last.register_buffer("level", torch.ones(1))
+    loss = loss_of(model)
+    model.last.level.fill_(NAN)
+    step_on(scaler, optimizer, loss)
+    assert model.last.level == 1
+
+
+@on_devices
+@pytest.mark.parametrize(("dtype", "warnings"), [(torch.float16, 1), (torch.float32, 0)])
+def test_statistics_that_overflow_are_told_of_once(dtype, warnings, device):
+    model = nn.Sequential(nn.BatchNorm1d(8, dtype=dtype), nn.Linear(8, 1).half()).to(device)
+    scaler, optimizer = GradScaler(device, model=model), torch.optim.SGD(model[0].parameters(), 0)
+    use_master_weights(optimizer, model)
+    with warnings_logged() as said:
+        for factor in (1, NAN, 1, 2000, 2000, 2000):
+            step_on(scaler, optimizer, model((inputs() * factor).to(device).half()).float().mean())
+            scaler.synchronize()
+    told = [line for line in said if "running statistic" in line]
+    assert len(told) == warnings
+    assert all('"0.running_var" did not stay finite in torch.float16' in line for line in told)
+    assert model[0].num_batches_tracked == (2 if warnings else 5)
 
 
 def test_a_model_that_is_converted_after_the_scaler_was_made():

@@ -5,12 +5,22 @@ from collections import defaultdict
 import torch
 from torch import nn
 
+from .._devices import capturing
+from .._reporting import logger
+from ._modules import Structure, join, named_modules
 from ._tensors import FLOATS, PLAIN
 
 # A larger buffer is usually a constant table. It is guarded once it has been seen to change.
 SMALL = 1 << 16
 
 Slot = tuple[dict[str, torch.Tensor | None], str]  # A module's buffers, and a name among them.
+
+LOST = (
+    'the running statistic "%s" did not stay finite in %s, though the loss showed no fault. Such '
+    "a step's statistics are all taken back, so if this recurs they do not follow the training, "
+    "and evaluation is wrong. If it overflows, keep its module's buffers in fp32: call .float() "
+    "on that module before making the optimizer. This is said only once."
+)
 
 
 def _slots_of(model: nn.Module) -> list[Slot]:
@@ -44,17 +54,28 @@ class _Group:
         self.buffers = buffers
         sizes = [each.numel() for each in buffers]
         self.saved, self.current = (buffers[0].new_empty(sum(sizes)) for _ in range(2))
-        self.saved_parts, self.current_parts = (
+        # The values that were ever spoiled unknown to the loss. The host hears of them in time.
+        self.lost = torch.zeros_like(self.saved, dtype=torch.bool)
+        self.any_lost = torch.zeros(
+            (), dtype=torch.bool, device="cpu", pin_memory=self.lost.is_cuda
+        )
+        self.saved_parts, self.current_parts, self.lost_parts = (
             [part.view(each.shape) for part, each in zip(flat.split(sizes), buffers, strict=True)]
-            for flat in (self.saved, self.current)
+            for flat in (self.saved, self.current, self.lost)
         )
 
     def save(self) -> None:
         torch._foreach_copy_(self.saved_parts, self.buffers)
 
+    def note_lost(self, spoiled: torch.Tensor, bad_loss: torch.Tensor | None) -> None:
+        self.lost |= spoiled if bad_loss is None else spoiled > bad_loss.to(spoiled.device)
+        self.any_lost.copy_(self.lost.any(), non_blocking=self.lost.is_cuda)
+
 
 class Buffers:
     def __init__(self, model: nn.Module) -> None:
+        self._model = model
+        self._structure = Structure(model)
         self._slots = _slots_of(model)
         self._large: dict[int, tuple[int, int]] = {}  # By slot: the address and version last seen.
         self._changing: set[int] = set()
@@ -62,39 +83,89 @@ class Buffers:
         self._addresses: list[int] = []
         self._layout: list[tuple[torch.Size, torch.dtype, torch.device]] = []
         self._groups: list[_Group] = []
-        self._saved_for_this_step = False
+        self._in_step = False
+        self._called: set[int] = set()  # Without gradients, since the last save.
+        self._warned = False
         self._bind()
 
     def __bool__(self) -> bool:
         return bool(self._slots)
 
-    def begin_step(self) -> None:
-        """Before the step's first forward pass. Without it, the last step's end is the start."""
-        if not self._saved_for_this_step:
+    def before_call(self, module: nn.Module) -> None:
+        """Of a module in training mode. Without any, the last step's end is the start.
+
+        A step starts at its first call with gradients. Passes without them may be a part of it or,
+        like `update_bn`, lie between steps. So what they leave stays, provided that it is finite.
+        """
+        if self._in_step:
+            return
+        self._in_step = torch.is_grad_enabled()
+        if not self._called:
             self.save()
-            self._saved_for_this_step = True
+        elif self._in_step or id(module) in self._called:
+            self._called.clear()
+            self._follow_model()
+            self._save_unless([each.any() for each in self._read().values()], restore=False)
+        self._called.add(id(module))
 
     def save(self) -> None:
+        self._follow_model()
         self._follow()
         for group in self._groups:
             group.save()
 
     def end_step(self, loss: torch.Tensor | None) -> None:
         """`loss` is one number, which is finite if the step's losses were."""
+        self._in_step = False
+        self._called.clear()
+        bad_loss = None if loss is None else ~loss.isfinite().all()
+        spoiled = self._read()
+        faults = [each.any() for each in spoiled.values()]
+        self._save_unless(faults if bad_loss is None else [*faults, bad_loss], restore=True)
+        if not (self._warned or capturing()):
+            for (group, values), fault in zip(spoiled.items(), faults, strict=True):
+                if fault.is_cuda or fault:
+                    group.note_lost(values, bad_loss)
+            self._warn_of_lost()
+        if self._find_changing():
+            self._bind()
+
+    def _read(self) -> dict[_Group, torch.Tensor]:
+        """Takes the current values, and tells which have ceased to be finite."""
         self._follow()
-        faults = [] if loss is None else [~loss.isfinite().all()]
         for group in self._groups:
             torch._foreach_copy_(group.current_parts, group.buffers)
-            if group.current.is_floating_point():
-                faults.append((group.saved.isfinite() > group.current.isfinite()).any())
+        floats = (group for group in self._groups if group.current.is_floating_point())
+        return {group: group.saved.isfinite() > group.current.isfinite() for group in floats}
+
+    def _save_unless(self, faults: list[torch.Tensor], restore: bool) -> None:
         for group in self._groups if faults else ():
             bad = torch.stack([each.to(group.saved.device) for each in faults]).any()
             torch.where(bad, group.saved, group.current, out=group.saved)
-            if bad.is_cuda or bad:
+            if restore and (bad.is_cuda or bad):
                 torch._foreach_copy_(group.buffers, group.saved_parts)
-        self._saved_for_this_step = False
-        if self._find_changing():
-            self._bind()
+
+    def _warn_of_lost(self) -> None:
+        """Only the warning itself waits for the device."""
+        if (group := next((each for each in self._groups if each.any_lost), None)) is None:
+            return
+        self._warned = True
+        parts = zip(group.buffers, group.lost_parts, strict=True)
+        address = next(buffer.data_ptr() for buffer, lost in parts if lost.any())
+        owner, key = self._guarded[self._addresses.index(address)]
+        name = next((n for n, each in named_modules(self._model) if each._buffers is owner), "")
+        logger.warning(LOST, join(name, key), group.saved.dtype)
+
+    def _follow_model(self) -> None:
+        """Modules and buffers may be added, replaced or removed at any time."""
+        if not self._structure.has_changed():
+            return
+        changing = {(id(self._slots[n][0]), self._slots[n][1]) for n in self._changing}
+        self._structure, self._slots = Structure(self._model), _slots_of(self._model)
+        keys = ((id(owner), name) for owner, name in self._slots)
+        self._changing = {number for number, key in enumerate(keys) if key in changing}
+        self._bind()
+        self.save()
 
     def _current_addresses(self) -> list[int]:
         buffers = (owner.get(name) for owner, name in self._guarded)

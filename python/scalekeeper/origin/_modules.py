@@ -68,6 +68,26 @@ def entrances(model: nn.Module) -> list[nn.Module]:
     return found
 
 
+class Structure:
+    """Which modules and buffers a model has. Comparing is far quicker than walking the model."""
+
+    def __init__(self, model: nn.Module) -> None:
+        # TorchScript's tables are not dictionaries, and never change.
+        modules = [each for each in model.modules() if isinstance(each._modules, dict)]
+        self._children = [each._modules for each in modules]
+        self._former_children = [dict(each) for each in self._children]
+        self._buffers = [each._buffers for each in modules]
+        self._count = sum(map(len, self._buffers))
+        self._unset = [(b, name) for b in self._buffers for name in b if b[name] is None]
+
+    def has_changed(self) -> bool:
+        return (
+            self._children != self._former_children
+            or sum(map(len, self._buffers)) != self._count
+            or any(buffers.get(name) is not None for buffers, name in self._unset)
+        )
+
+
 def sharded_modules(model: nn.Module) -> list[Any]:
     """Those that FSDP2 manages."""
     homes = ("torch.distributed.fsdp", "torch.distributed._composable.fsdp")

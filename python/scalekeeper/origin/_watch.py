@@ -20,7 +20,7 @@ from ._calls import Calls
 from ._fp32 import require_movable, resolve
 from ._hooks import Hooks
 from ._live import LiveTrace
-from ._modules import entrances, require_module, unwrapped
+from ._modules import Structure, entrances, require_module, unwrapped
 from ._origin import Origin
 from ._peers import Peers
 from ._places import in_backward
@@ -80,9 +80,9 @@ class ModelWatch:
         self._engine: Engine = weakref.proxy(engine)
         self._run = _Run(self._engine, repair)
         self._search = Search(model, self._run, replay or rescue, rescue)
-        self._buffers = Buffers(model)
+        self._buffers, self._structure = Buffers(model), Structure(model)
         self._calls = Calls() if replay or rescue else None
-        self._hooks = Hooks(entrances(model) if self._buffers or self._calls else (), self._on_call)
+        self._hooks = Hooks(self._entrances(), self._on_call)
         self._search_hooks = Hooks((), self._on_call)  # On every other module, while tracing.
         self._trace: LiveTrace | None = None
         self._loss: torch.Tensor | None = (
@@ -99,6 +99,21 @@ class ModelWatch:
         engine = self._engine
         engine.model_watch, engine.keeps_steps, engine.waits = self, True, self._rescues
         self._hooks.add()
+
+    def _entrances(self) -> list[nn.Module]:
+        return entrances(self._model) if self._buffers or self._calls else []
+
+    def _follow_model(self) -> None:
+        """Between steps, for modules that have been put into the model."""
+        if not self._structure.has_changed():
+            return
+        self._structure = Structure(self._model)
+        self._buffers.save()
+        hooks = Hooks(self._entrances(), self._on_call)
+        if hooks.modules.keys() != self._hooks.modules.keys():
+            self._hooks.remove()
+            self._hooks = hooks
+            hooks.add()
 
     @property
     def origin(self) -> Origin | None:
@@ -118,7 +133,7 @@ class ModelWatch:
     def _note_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # In PyTorch 2.4, the wrapper of a compiled model is always `training`.
         if self._buffers and unwrapped(module).training:
-            self._buffers.begin_step()
+            self._buffers.before_call(module)
         if not torch.is_grad_enabled():
             if self._trace is not None and not unwrapped(self._model).training:
                 self._trace.note_evaluation()
@@ -167,6 +182,7 @@ class ModelWatch:
             with _contained():
                 self._digest(self._number - (0 if self._hears_at_once() else _native.LAG))
             with _contained():
+                self._follow_model()
                 self._prepare_next_step()
 
     def explain_failure(self, number: int) -> Origin | None:
