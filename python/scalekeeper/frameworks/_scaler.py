@@ -126,8 +126,6 @@ class AttachedScaler(GradScaler):
             )
         owners = [m for m in self._models if not halves.isdisjoint(map(id, m.parameters()))]
         use_master_weights(optimizer, owners[0] if len(owners) == 1 else nn.ModuleList(owners))
-        # Met only after a checkpoint's scale, its first gradients would be rounded another way.
-        self._leftovers.stage(self._track(optimizer))
 
     def release(self, keep_state: bool = True) -> None:
         """Lets go of the models and optimizers, so that their memory can be freed."""
