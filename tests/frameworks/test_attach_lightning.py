@@ -108,6 +108,18 @@ def test_a_batch_that_is_left_out_is_no_step(precision, tmp_path):
     assert len(job.record()) == 6
 
 
+@pytest.mark.parametrize("precision", ["fp16", "fp32"])
+def test_weight_averaging_renews_the_statistics_and_takes_no_step(precision, tmp_path):
+    job = Job(tmp_path, precision)
+    module = module_for(job)
+    module.norm = torch.nn.BatchNorm1d(1, affine=False)
+    averaging = lightning.pytorch.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)
+    trainer = fit(job, module, callbacks=[averaging], max_epochs=2, max_steps=-1)
+    assert trainer.current_epoch == 3
+    assert len(job.record()) == 2 * len(job.data())
+    assert all(map(torch.equal, module.parameters(), averaging._average_model.parameters()))
+
+
 def test_a_trainer_can_be_pickled_to_spawn_its_ranks(tmp_path):
     job = Job(tmp_path, "fp16", bad=[3])
     job.attach(trainer := lightning_trainer_for(job, logger=False))

@@ -95,6 +95,8 @@ class TrainerHandle(StrategyHandle):
         self, _: Method, optimizer: Optimizer, model: Any, closure: Callable[[], Any], **kwargs: Any
     ) -> Any:
         scaler, result = self._scaler, closure()
+        if self._trainer.fit_loop._skip_backward:
+            return result  # Weight averaging is renewing the statistics, and trains nothing.
         if optimizer not in scaler.optimizers:  # A callback has replaced it.
             self._serve()
         if self._may_read_gradients(model):
