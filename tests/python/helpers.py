@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import logging
 import math
 import multiprocessing
@@ -59,12 +60,14 @@ def interrupted_at(line):
             raise KeyboardInterrupt
         return trace
 
+    gc.disable()  # An earlier scaler's finalizer would swallow the interrupt.
     sys.settrace(trace)
     try:
         with contextlib.suppress(KeyboardInterrupt):
             yield
     finally:
         sys.settrace(None)
+        gc.enable()
         torch.set_grad_enabled(True)
 
 
