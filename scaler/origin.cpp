@@ -3,6 +3,7 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <array>
 #include <cfloat>
 
@@ -123,8 +124,9 @@ std::string search_message(std::uint64_t step, const std::optional<Origin>& foun
 
 std::string rescue_message(std::uint64_t step, const Origin& origin,
                            std::span<const std::string> modules) {
-  return fmt::format("step {}: {} Training goes on, with {:?} in fp32.", step, origin.message(),
-                     fmt::join(modules, ", "));
+  const bool whole = std::ranges::any_of(modules, &std::string::empty);
+  return fmt::format("step {}: {} Training goes on, with {} in fp32.", step, origin.message(),
+                     whole ? "the whole model" : fmt::format("{:?}", fmt::join(modules, ", ")));
 }
 
 std::string_view to_string(Origin::Phase phase) {
