@@ -79,7 +79,7 @@ class Leftovers:
                     continue
                 self._reopen(tracked)
             theirs = {id(leaf) for other in self._sharers(tracked) for leaf in other.leaves}
-            waiting += [p for p in with_gradients(tracked.leaves) if id(p) not in theirs]
+            waiting += [p for p in with_gradients(history.claimed) if id(p) not in theirs]
         self.held.hold(waiting)
 
     # When a backward pass comes.
@@ -95,7 +95,7 @@ class Leftovers:
                 self.held.may_widen = False
             self._replayed.fill_(True)
         elif self.held.updates < SEARCHED_UPDATES and self._engine.scaled:
-            self.held.search(node, (p for tracked in self._histories for p in tracked.leaves))
+            self.held.search(node, (p for each in self._histories.values() for p in each.claimed))
         node.register_prehook(self._before_backward)
 
     @never_compiled

@@ -118,6 +118,24 @@ def test_an_interrupt_at_any_line_leaves_later_steps_right(dtype, fused, earlier
     assert line > 100
 
 
+def test_so_does_one_while_a_second_optimizer_is_first_met():
+    for line in itertools.count(1):
+        (first, one), (second, two), scaler, finished = scalar(), scalar(), moving(), False
+        scaler.scale(second.sum() * G).backward()
+        with interrupted_at(line):
+            scaler.unscale_(two)
+            finished = True
+        if finished:
+            break
+        two.zero_grad()
+        scaler.scale((first + second).sum() * G).backward()
+        for optimizer in (one, two):
+            scaler.step(optimizer)
+            scaler.update()
+        assert (first.item(), second.item()) == (-G, -G), line
+    assert line > 100
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16])
 @pytest.mark.parametrize("first", ["unscale_", "step"])
 def test_a_backward_pass_into_unscaled_gradients_adds_to_them(dtype, first):
