@@ -286,8 +286,8 @@ void replay() {
       const bool overflows = std::stod(gradient) * scaler.get_scale() > 65504;
       model.train(scaler, overflows ? INFINITY : std::stod(gradient), std::stod(loss));
       const Decision decision = scaler.last_step().value_or(Decision{});
-      std::printf("%s %s %.9g %.9g %.6g\n", to_string(decision.reason).data(),
-                  to_string(scaler.state()).data(), scaler.get_scale(),
+      std::printf("%s %s %.9g %.9g %.6g\n", std::string(to_string(decision.reason)).c_str(),
+                  std::string(to_string(scaler.state())).c_str(), scaler.get_scale(),
                   std::abs(decision.grad_norm), model.value());
     } catch (const TrainingFailed& failure) {
       std::printf("%s\n", failure.what());
@@ -299,6 +299,7 @@ void replay() {
 }  // namespace
 }  // namespace scalekeeper
 
+// NOLINTNEXTLINE(bugprone-exception-escape): it then ends the test, with its message
 int main(int argc, char** argv) {
   if (argc == 2 && std::string_view(argv[1]) == "replay") {
     scalekeeper::replay();
