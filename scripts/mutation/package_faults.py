@@ -25,7 +25,7 @@ PACKAGE_FAULTS = [
           "node.register_prehook(self._before_backward)", "pass"),
     Fault("a shared gradient is unscaled twice", "oracle", "_leftovers.py",
           "self._undo_unscaling(other, common)", "pass"),
-    Fault("fp16 leftovers are taken to be unscaled", "oracle", "_leftovers.py",
+    Fault("fp16 leftovers are taken to be unscaled", "steps", "_leftovers.py",
           "self.held.rescale(self.held.widened(halves), Mark.found(number))",
           "self.held.rescale(self.held.widened(halves), Mark.left(number))"),
     Fault("a step is not ended for the user", "oracle", "_grad_scaler.py",
