@@ -9,9 +9,6 @@
 namespace scalekeeper::cpu {
 namespace {
 
-// No two blocks of a tensor start closer than this.
-constexpr std::size_t block_spacing = block_values / strands;
-
 bool same_buffers(const Tensor& a, const Tensor& b) {
   return a.data == b.data && a.master == b.master && a.count == b.count && a.dtype == b.dtype;
 }
@@ -37,7 +34,7 @@ bool Checksums::begin(Pass pass, Tensors tensors) {
   std::size_t count = 0;
   for (const Tensor& tensor : tensors) {
     first_of_tensor_.push_back(count);
-    count += (tensor.count + block_spacing - 1) / block_spacing;
+    count += (tensor.count + block_values - 1) / block_values;
   }
   sums_.resize(count);
   written_.assign(tensors.begin(), tensors.end());
@@ -45,7 +42,7 @@ bool Checksums::begin(Pass pass, Tensors tensors) {
 }
 
 Checksum& Checksums::at(std::size_t tensor, std::size_t index) {
-  return sums_[first_of_tensor_[tensor] + (index / block_spacing)];
+  return sums_[first_of_tensor_[tensor] + (index / block_values)];
 }
 
 }  // namespace scalekeeper::cpu

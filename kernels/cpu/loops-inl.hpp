@@ -90,8 +90,7 @@ HWY_INLINE Census scan(const Block& block) {
     add_squares<Type>(abs, first, second);
   };
   const std::size_t lanes = hn::Lanes(d);
-  for (std::size_t n = 0; n < block.steps(); ++n) {
-    const std::size_t step = block.start_of(n);
+  for (std::size_t step = 0; step < block.count; step += step_values) {
     prefetch_step<Type>(block.data, step, prefetch_bytes);
     for (std::size_t i = 0; i < step_values; i += 4 * hn::Lanes(Floats())) {
       take(step + i, sum0, sum1);
@@ -121,8 +120,7 @@ template <DType Type>
 double sum_extreme_squares(const Block& block, float max_abs) {
   const Shift shift = shift_towards_one(max_abs);
   double sum = 0;
-  for (std::size_t n = 0; n < block.steps(); ++n) {
-    const std::size_t step = block.start_of(n);
+  for (std::size_t step = 0; step < block.count; step += step_values) {
     FloatVec squares = hn::Zero(Floats());
     for (std::size_t i = step; i < step + step_values; i += hn::Lanes(Floats())) {
       const FloatVec value = load_floats<Type>(block.data, i);
@@ -140,7 +138,7 @@ template <DType Type>
 std::uint64_t count_overflowing(const Block& block, float multiplier, float limit) {
   std::uint64_t count = 0;
   for (std::size_t i = 0; i < block.count; i += hn::Lanes(Floats())) {
-    const FloatVec value = load_floats<Type>(block.data, block.index_of(i));
+    const FloatVec value = load_floats<Type>(block.data, i);
     const FloatVec product = hn::Abs(hn::Mul(value, hn::Set(Floats(), multiplier)));
     const auto above = hn::Gt(product, hn::Set(Floats(), limit));
     count += hn::CountTrue(Floats(), hn::And(hn::IsFinite(value), above));
@@ -154,9 +152,8 @@ template <DType Type, DType To, bool Adding, bool Streaming = false>
 HWY_INLINE std::uint64_t write(const Block block, void* destination, float multiplier) {
   const void* source = block.data;
   WordVec overflows = hn::Zero(Words());
-  for (std::size_t n = 0; n < block.steps(); ++n) {
-    const std::size_t step = block.start_of(n);
-    prefetch_step<Type>(source, step, block.start_of(block_values / step_values) * size_of(Type));
+  for (std::size_t step = 0; step < block.count; step += step_values) {
+    prefetch_step<Type>(source, step, block_values * size_of(Type));
     if constexpr ((To != Type || Adding) && !Streaming)
       prefetch_step<To>(destination, step, prefetch_bytes);
     for (std::size_t i = 0; i < step_values; i += hn::Lanes(Floats())) {

@@ -52,14 +52,9 @@ class SliceRunner {
     const auto at = [&](std::size_t index) { return Place{0, place.tensor, place.index + index}; };
     const void* destination = pass_ == Pass::write_back ? part.data : part.master;
     streaming_ = bypasses_cache_ && reinterpret_cast<std::uintptr_t>(destination) % 64 == 0;
-    const std::size_t strand = part.count < strands * shortest_strand
-                                   ? 0
-                                   : part.count / block_values * (block_values / strands);
-    for (std::size_t i = 0; i < strand; i += block_values / strands)
-      run_block<Type>({Slice::part_of(part, i, block_values), strand, step_values}, at(i));
     const std::size_t whole = part.count - (part.count % step_values);
-    for (std::size_t i = strands * strand; i < whole; i += block_values)
-      run_block<Type>({Slice::part_of(part, i, std::min(block_values, whole - i))}, at(i));
+    for (std::size_t i = 0; i < whole; i += block_values)
+      run_block<Type>(Slice::part_of(part, i, std::min(block_values, whole - i)), at(i));
     if (whole < part.count)
       run_tail<Type>(Slice::part_of(part, whole, part.count - whole), at(whole));
   }
@@ -76,7 +71,7 @@ class SliceRunner {
     streaming_ = false;
     std::memcpy(values.data(), tail.data, tail.count * size_of(Type));
     if (reads_masters(pass_)) std::copy_n(tail.master, tail.count, master.begin());
-    run_block<Type>({{values.data(), step_values, Type, {}, in_place ? nullptr : master.data()}},
+    run_block<Type>({values.data(), step_values, Type, {}, in_place ? nullptr : master.data()},
                     place, /*is_tail=*/true);
     if (pass_ == Pass::census) return;
     if (in_place || pass_ == Pass::write_back) {
@@ -142,17 +137,14 @@ class SliceRunner {
   // The block has an offender, and its own values are not yet overwritten.
   template <DType Type>
   [[nodiscard]] std::size_t first_offender(const Block& block, float limit) const {
-    std::size_t first = SIZE_MAX;
-    for (std::size_t value = 0; value < block.count; value += hn::Lanes(Floats())) {
-      const std::size_t i = block.index_of(value);
-      if (i > first) continue;
+    for (std::size_t i = 0; i < block.count; i += hn::Lanes(Floats())) {
       const FloatVec result = pass_ == Pass::accumulate ? load_floats<DType::fp32>(block.master, i)
                                                         : hn::Mul(load_floats<Type>(block.data, i),
                                                                   hn::Set(Floats(), multiplier_));
       const auto fine = hn::Le(hn::Abs(result), hn::Set(Floats(), limit));
-      if (!hn::AllTrue(Floats(), fine)) first = i + hn::FindFirstTrue(Floats(), hn::Not(fine));
+      if (!hn::AllTrue(Floats(), fine)) return i + hn::FindFirstTrue(Floats(), hn::Not(fine));
     }
-    return first;
+    return block.count;
   }
 
   Pass pass_;

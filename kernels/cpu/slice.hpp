@@ -18,24 +18,9 @@ inline constexpr std::size_t block_values = 4096;
 
 // Four of the widest vectors of fp32.
 inline constexpr std::size_t step_values = 64;
-// A core reads memory faster from two distant places at once than from one. Four were a fifth
-// slower than two on an EPYC with AVX-512.
-inline constexpr std::size_t strands = 2;
-inline constexpr std::size_t shortest_strand = block_values;
 
-// At most `block_values` values, in whole steps, which come from the strands in turn.
-struct Block : Tensor {
-  std::size_t stride = step_values;           // From one strand to the next.
-  std::size_t pitch = strands * step_values;  // From one step to the next of its strand.
-
-  [[nodiscard]] std::size_t steps() const { return count / step_values; }
-  [[nodiscard]] std::size_t start_of(std::size_t step) const {
-    return (step % strands * stride) + (step / strands * pitch);
-  }
-  [[nodiscard]] std::size_t index_of(std::size_t value) const {
-    return start_of(value / step_values) + (value % step_values);
-  }
-};
+// At most `block_values` values, in whole steps.
+using Block = Tensor;
 
 // A random word for each word of the largest block. The second sum's keys start one vector later.
 inline constexpr std::size_t second_key_shift = 16;

@@ -33,8 +33,7 @@ HWY_INLINE Checksum sum_vectors(const Block& block, const auto& prepare, const a
   const std::uint32_t* keys = checksum_keys().data();
   auto first = hn::Zero(wide);
   auto second = hn::Zero(wide);
-  for (std::size_t n = 0; n < block.steps(); ++n) {
-    const std::size_t step = block.start_of(n);
+  for (std::size_t step = 0; step < block.count; step += step_values) {
     prepare(step);
     for (std::size_t i = 0; i < step_values; i += hn::Lanes(Raw<Type>())) {
       const auto words = hn::BitCast(d, weights_at(step + i));
@@ -90,8 +89,7 @@ HWY_INLINE Checksum write_back(const Block block) {
 // Writes only what has changed, which is usually nothing.
 template <DType Type>
 HWY_INLINE void refresh(const Block block) {
-  for (std::size_t n = 0; n < block.steps(); ++n) {
-    const std::size_t step = block.start_of(n);
+  for (std::size_t step = 0; step < block.count; step += step_values) {
     prefetch_step<Type>(block.data, step, prefetch_bytes);
     prefetch_step<DType::fp32>(block.master, step, prefetch_bytes);
     for (std::size_t i = step; i < step + step_values; i += hn::Lanes(Floats())) {

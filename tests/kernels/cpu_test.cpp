@@ -113,7 +113,7 @@ TEST(Cpu, ResultsThatBypassTheCacheAreTheSame) {
   }
 }
 
-// Weights that were written back, in a list that has strands, several slices and a tail.
+// Weights that were written back, in a list that has several slices and a tail.
 class WrittenWeights : public testing::TestWithParam<std::int64_t> {
  protected:
   static constexpr float master = 1.0001F;  // It rounds to 1.

@@ -15,7 +15,7 @@ using Checksum = std::array<std::uint64_t, 2>;
 //
 // Give the same one to `Pass::write_back` and to the `Pass::refresh` after it. The refresh then
 // leaves the masters of each block of weights unread if its checksum is as it was written. The
-// chance that a changed block keeps its checksum is 2^-64. It takes 16 bytes for 2,048 values.
+// chance that a changed block keeps its checksum is 2^-64. It takes 16 bytes for 4,096 values.
 class Checksums {
  public:
   // Call this if a master was changed or replaced. The next refresh reads everything.
