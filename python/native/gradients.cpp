@@ -11,6 +11,19 @@
 #include <utility>
 
 namespace scalekeeper::python {
+namespace {
+
+nb::handle grad() {
+  static const nb::handle name = PyUnicode_InternFromString("grad");
+  return name;
+}
+
+bool is_counted(const nb::bytes& counted, std::size_t position) {
+  const std::string_view flags(counted.c_str(), counted.size());
+  return flags.empty() || flags.at(position) != 0;
+}
+
+}  // namespace
 
 bool TorchGradients::changed(nb::handle groups) {
   static const nb::handle key = PyUnicode_InternFromString("params");
@@ -33,36 +46,51 @@ void TorchGradients::start(std::size_t count) {
   present_.assign(count, 0);
 }
 
+void TorchGradients::keep(std::size_t position, const View& view, nb::handle tensor,
+                          nb::handle master, bool counted) {
+  owners_.push_back(nb::borrow(tensor));
+  if (!master.is_none()) owners_.push_back(nb::borrow(master));
+  put(position, view.tensor, view.device, counted);
+}
+
 bool TorchGradients::add(std::size_t position, nb::handle tensor, nb::handle master, bool counted) {
   present_.at(position) = 1;
   const std::optional<View> view = view_of(tensor, master);
-  if (!view) return false;
-  owners_.push_back(nb::borrow(tensor));
-  if (!master.is_none()) owners_.push_back(nb::borrow(master));
-  put(position, view->tensor, view->device, counted);
-  return true;
+  if (view) keep(position, *view, tensor, master, counted);
+  return view.has_value();
+}
+
+std::vector<std::size_t> TorchGradients::lend(const nb::list& leaves, const nb::list& parameters,
+                                              const nb::list& buffers, const nb::bytes& counted) {
+  const auto is_fp16 = [](const auto& view) { return view && view->tensor.dtype == DType::fp16; };
+  std::vector<std::size_t> others;
+  for (std::size_t n = 0; n < present_.size(); ++n) {
+    const nb::object leaf = leaves[n];
+    const nb::object master = parameters[n];
+    if (leaf.is(master)) continue;
+    const nb::object gradient = nb::getattr(leaf, grad());
+    nb::object buffer = buffers[n];
+    if (buffer.is_none() && is_fp16(view_of(gradient, Py_None)))
+      buffers[n] = buffer = nb::module_::import_("torch").attr("empty_like")(master);
+    if (const std::optional<View> view = view_of(gradient, buffer); is_fp16(view)) {
+      nb::setattr(master, grad(), buffer);
+      present_[n] = 1;
+      keep(n, *view, gradient, buffer, is_counted(counted, n));
+    } else {
+      others.push_back(n);
+    }
+  }
+  return others;
 }
 
 std::vector<std::size_t> TorchGradients::collect(const nb::list& parameters,
-                                                 const nb::dict& sources,
                                                  const nb::bytes& counted) {
-  static const nb::handle grad = PyUnicode_InternFromString("grad");
-  start(parameters.size());
-  const std::string_view flags(counted.c_str(), counted.size());
-  const bool has_sources = !sources.empty();
   std::vector<std::size_t> others;
-  std::size_t position = 0;
-  for (const nb::handle parameter : parameters) {
-    const nb::object gradient = nb::getattr(parameter, grad);
-    const nb::handle source =
-        has_sources
-            ? PyDict_GetItem(sources.ptr(), nb::steal(PyLong_FromVoidPtr(parameter.ptr())).ptr())
-            : nullptr;
-    const bool counts = flags.empty() || flags.at(position) != 0;
-    if (!gradient.is_none() && !(source ? add(position, source, gradient, counts)
-                                        : add(position, gradient, Py_None, counts)))
-      others.push_back(position);
-    ++position;
+  for (std::size_t n = 0; n < present_.size(); ++n) {
+    if (present_[n] != 0) continue;
+    const nb::object gradient = nb::getattr(parameters[n], grad());
+    if (!gradient.is_none() && !add(n, gradient, Py_None, is_counted(counted, n)))
+      others.push_back(n);
   }
   return others;
 }
@@ -115,6 +143,7 @@ void bind_gradients(nb::module_& module) {
       .def("start", &TorchGradients::start)
       .def("add", [](TorchGradients& self, std::size_t position, nb::handle tensor,
                      bool counted) { return self.add(position, tensor, Py_None, counted); })
+      .def("lend", &TorchGradients::lend)
       .def("collect", &TorchGradients::collect)
       .def("collect_tensors", &TorchGradients::collect_tensors)
       .def("put_others",

@@ -21,18 +21,27 @@ class TorchGradients : public Gradients {
   // Whether the kernels can work on the tensor as it is. If so, it is kept at `position`.
   // Its results go to `master`, unless that is None.
   bool add(std::size_t position, nb::handle tensor, nb::handle master, bool counted);
-  // Adds each parameter's gradient, and returns the positions of those that the kernels cannot
-  // take. A gradient is only the destination if `sources` has its values, under the parameter's id.
-  // `counted` has a byte for each position, or none if all are counted.
-  std::vector<std::size_t> collect(const nb::list& parameters, const nb::dict& sources,
-                                   const nb::bytes& counted);
-  // The same for tensors, which may be None, and for their masters unless there are none.
+
+  // After start(), these two return the positions that they leave to the caller. `counted` has a
+  // byte for each position, or none if all are counted.
+
+  // A parameter that is not its own leaf is the master of that leaf. If the leaf has a dense fp16
+  // gradient, this adds it, with the master's new gradient as its destination. That is the
+  // position's buffer, which is made if it is None.
+  std::vector<std::size_t> lend(const nb::list& leaves, const nb::list& parameters,
+                                const nb::list& buffers, const nb::bytes& counted);
+  // Adds the gradient of each parameter whose position is still empty.
+  std::vector<std::size_t> collect(const nb::list& parameters, const nb::bytes& counted);
+  // Starts anew with tensors, which may be None, and their masters unless there are none.
   std::vector<std::size_t> collect_tensors(const nb::list& tensors, const nb::list& masters);
 
   // A byte for each position: 1 where there is a gradient.
   [[nodiscard]] nb::bytes present() const { return nb::bytes(present_.data(), present_.size()); }
 
  private:
+  void keep(std::size_t position, const View& view, nb::handle tensor, nb::handle master,
+            bool counted);
+
   std::vector<const PyObject*> parameters_;  // The caller keeps them alive.
   std::vector<nb::object> owners_;
   std::vector<std::uint8_t> present_;

@@ -269,7 +269,7 @@ class GradScaler(Readings, PrivateNames, Joinable):
         if self._engine.model_watch is not None:
             self._engine.model_watch.begin_check()
         if tracked.masters is not None:
-            tracked.masters.replayed = self._leftovers.captured
+            tracked.masters.loans.replayed = self._leftovers.captured
         topology = None if self._joins.under_way else self._topology
         uncleared = self._leftovers.begin_check(tracked)
         found = tracked.check(

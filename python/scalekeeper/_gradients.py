@@ -11,8 +11,8 @@ from ._devices import has_kernels
 from ._native import Census, Pass
 from ._torch_census import Other, census_of_others
 
-# By the id of a master weight: the fp16 values that its gradient is to be made from.
-Sources = dict[int, torch.Tensor]
+# Gives master weights their gradients, and may put some into the engine's list itself.
+Lender = Callable[[_native.Gradients | None, bytes], None]
 # Whether this rank adds a DTensor's local part to the norm.
 Counts = Callable[[Any], bool]
 
@@ -40,22 +40,22 @@ class Gradients:
     def collect(
         self,
         parameters: list[torch.Tensor],
-        sources: Sources,
         counted: bytes = b"",
         counts: Counts | None = None,
+        lend: Lender | None = None,
     ) -> None:
         """`counted` has a byte for each plain parameter's gradient, or none if all count."""
         self._forget_others()
-        rest: Sequence[int]
-        if parameters and has_kernels(parameters[0].device):
-            rest = self.native.collect(parameters, sources, counted)
+        self.native.start(len(parameters))
+        served = bool(parameters) and has_kernels(parameters[0].device)
+        if lend is not None:
+            lend(self.native if served else None, counted)
+        if served:
+            rest = self.native.collect(parameters, counted)
         else:
-            self.native.start(len(parameters))
             rest = [n for n, parameter in enumerate(parameters) if parameter.grad is not None]
         for position in rest:
             gradient: Any = parameters[position].grad
-            if (source := sources.get(id(parameters[position]))) is not None:
-                gradient.copy_(source)
             if mesh_of(gradient) is None:
                 self._add(position, gradient, not counted or counted[position] != 0)
             else:

@@ -288,7 +288,7 @@ class Leftovers:
         if (history := self._histories[tracked]).hooks:
             history.remove_hooks()
         if tracked.masters is not None:
-            tracked.masters.return_gradients()
+            tracked.masters.loans.take_back()
         self._engine.reopen(tracked.number)
 
 

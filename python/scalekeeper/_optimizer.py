@@ -9,7 +9,7 @@ import torch
 from . import _native
 from ._devices import capturing, gpu_device, never_compiled
 from ._engine import Engine
-from ._gradients import Gradients, Sources, mesh_of
+from ._gradients import Gradients, mesh_of
 from ._native import Stage, Writer
 from ._scale import ScaleTensors
 from ._topology import ALONE, SILENT, Topology
@@ -116,10 +116,14 @@ class TrackedOptimizer:
         gradients = self._gradients
         # Another optimizer will find a shared gradient as this one leaves it.
         must_write = must_write or self.is_shared
-        sources: Sources = {} if self.masters is None else self.masters.lend_gradients(must_write)
+        lend = None
+        if self.masters is not None and must_write:
+            self.masters.lend_gradients()
+        elif self.masters is not None:
+            lend = self.masters.lend_gradients
         folds = Writer.optimizer if self._fused else Writer.if_applied
         try:
-            gradients.collect(self.parameters, sources, sharing.counted, sharing.counts)
+            gradients.collect(self.parameters, sharing.counted, sharing.counts, lend)
             if gradients.first_fp16 is not None and self._engine.scaled:
                 raise self._fp16_error(gradients.first_fp16)
             present = gradients.native.present()
@@ -203,7 +207,7 @@ class TrackedOptimizer:
         """Returns whether to call the optimizer, which has then been told what it needs."""
         if self._given:
             self._take_back(optimizer)  # An interrupt may have left them.
-        unlent = self.masters is not None and not self.masters.lent
+        unlent = self.masters is not None and not self.masters.loans.lent
         if unlent and self._engine.stage(self.number) is Stage.interrupted:
             raise RuntimeError("these gradients were already used; run the backward pass again")
         verdict = self._engine.raising(self._engine.begin_step, self.number)
@@ -225,7 +229,7 @@ class TrackedOptimizer:
         self.take_stamp()
         if completed:
             if self.masters is not None:
-                self.masters.return_gradients()
+                self.masters.loans.take_back()
             if self._present and self._engine.verdict(self.number).apply:
                 self._has_state |= self._present
                 self._state_size = len(optimizer.state)

@@ -41,7 +41,7 @@ def passed_through(kind, originals, multiplier, device):
     for parameter, original in zip(parameters, originals, strict=True):
         parameter.grad = original.to(device, copy=True)
     gradients = _gradients.Gradients()
-    gradients.collect(parameters, {})
+    gradients.collect(parameters)
     found = gradients.native.run(kind, multiplier)
     exact = found.positive_inf, found.negative_inf, found.nan, found.overflowing, found.max_abs
     return (*exact, found.first), math.sqrt(found.sum_squares), [p.grad.cpu() for p in parameters]

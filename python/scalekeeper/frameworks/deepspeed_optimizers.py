@@ -191,7 +191,7 @@ class Unsharded(Wrapper):
         if self.shards and len(parameters) != len(self._counted):
             self._counted = bytes(map(self._counts, parameters))
         self._name(gradients, parameters)
-        gradients.collect(parameters, {}, self._counted)
+        gradients.collect(parameters, self._counted)
 
     def _counts(self, parameter: Any) -> bool:
         """Whether this rank has the first of the parameter's copies."""

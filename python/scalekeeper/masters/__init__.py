@@ -68,5 +68,5 @@ def clip_gradients(optimizer: torch.optim.Optimizer, max_norm: float | None) -> 
     if max_norm is not None:
         if (masters := masters_of(optimizer)) is not None:
             masters.follow_model()
-            masters.lend_gradients(in_fp32=True)
+            masters.lend_gradients()
         torch.nn.utils.clip_grad_norm_(parameters_of(optimizer), max_norm)

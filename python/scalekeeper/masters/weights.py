@@ -8,9 +8,9 @@ import torch
 
 from .. import _native
 from .._devices import has_kernels, never_compiled
-from .._gradients import Sources
+from .loans import Loans
 from .places import Group, ModelLinks, parameters_of, places_in, put_in_place
-from .stand_ins import latest_of, make_stand_in, mark_used, original_of
+from .stand_ins import original_of
 from .sums import Sums, sums_for
 
 
@@ -21,25 +21,25 @@ def _refuse_copy() -> None:
     )
 
 
-class Masters:
-    """The model keeps the gradients, and lends them to the masters for each step."""
+def _needs_master(parameter: torch.Tensor) -> bool:
+    return parameter.dtype is torch.float16 and parameter.requires_grad
 
+
+class Masters:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.names: dict[int, str] = {}  # By the id of the model's parameter.
-        self.lent = False
-        self.replayed = False  # The gradients may come from a CUDA graph.
+        self.loans = Loans()
         self._optimizer = weakref.proxy(optimizer)
         self._model = torch.nn.Module()
         self._links = ModelLinks(self._model)
         self._halves: list[torch.Tensor] = []
         self._masters: list[torch.Tensor] = []
         self._devices: list[int] = []
+        self._others: list[torch.Tensor] = []  # The optimizer's parameters that are no masters.
+        self._outdated = True
         self._sums = Sums()
         self._weights = _native.Gradients()
         self._checksums = _native.Checksums()
-        self._buffers: dict[int, torch.Tensor] = {}  # For the masters' gradients.
-        self._lent_directly: list[torch.Tensor] = []  # Masters that hold the model's own gradient.
-        self._left_to_engine = False
         self._stock_zero_grad = weakref.WeakMethod(optimizer.zero_grad)
         vars(optimizer).update(zero_grad=self._zero_grad, __getstate__=_refuse_copy)
         optimizer.register_step_pre_hook(self._before_step)
@@ -67,11 +67,18 @@ class Masters:
         moved = list(map(torch.Tensor.get_device, self._halves)) != self._devices
         if moved or not self._links.hold():
             self._rebind()
-        fp16 = torch.float16
-        for group in self._optimizer.param_groups:
-            for n, parameter in enumerate(group["params"]):
-                if parameter.dtype is fp16 and parameter.requires_grad:
-                    self._adopt(group, n, parameter)
+        groups = self._optimizer.param_groups
+        self._outdated |= self._weights.changed(groups) or any(map(_needs_master, self._others))
+        if not self._outdated:
+            return
+        for group, n in places_in(self._optimizer):
+            if _needs_master(parameter := group["params"][n]):
+                self._adopt(group, n, parameter)
+        parameters, leaves = parameters_of(self._optimizer), self.leaves()
+        self._others = [each for each, leaf in zip(parameters, leaves, strict=True) if each is leaf]
+        self.loans.arrange(parameters, leaves)
+        self._weights.changed(groups)
+        self._outdated = False
 
     def _rebind(self) -> None:
         """A parameter that has left the model gives way to the one that now has its name."""
@@ -114,54 +121,21 @@ class Masters:
         for n, each in enumerate(self._masters):
             if each is master:
                 del self._halves[n], self._masters[n], self._devices[n]
-                self._buffers.pop(id(master), None)
                 return True
         return False
 
     # Gradients.
 
-    def lend_gradients(self, in_fp32: bool) -> Sources:
-        """Unless `in_fp32`, fp16 ones are left for the engine to convert in its pass over them."""
+    def lend_gradients(
+        self, engine_list: _native.Gradients | None = None, counted: bytes = b""
+    ) -> None:
         self._sums.end_pass()
-        is_new_step = not self.lent
-        self.lent, self._left_to_engine = True, not in_fp32
-        sources, buffers, fp16 = {}, self._buffers, torch.float16
-        for half, master in zip(self._halves, self._masters, strict=True):
-            gradient = half.grad
-            if gradient is None:
-                master.grad = None
-                continue
-            if (dtype := gradient.dtype) is not fp16 and is_new_step:
-                gradient = half.grad = latest_of(gradient, self.replayed)
-                dtype = gradient.dtype
-            if gradient.is_sparse:
-                gradient = half.grad = gradient.float()
-            elif dtype is fp16 and not in_fp32:
-                sources[key := id(master)] = gradient
-                if (buffer := buffers.get(key)) is None:
-                    buffer = buffers[key] = torch.empty_like(master)
-                master.grad = buffer
-                continue
-            elif dtype is not torch.float32 or gradient.stride() != master.stride():
-                gradient = make_stand_in(half, master)
-            self._lent_directly.append(master)
-            master.grad = gradient
-        return sources
-
-    def return_gradients(self) -> None:
-        if self.lent:
-            for master in self._lent_directly:
-                if (gradient := master.grad) is not None:
-                    mark_used(gradient)
-            for master in self._masters:
-                master.grad = None
-            self._lent_directly.clear()
-        self.lent = self._left_to_engine = False
+        self.loans.lend(engine_list, counted)
 
     @never_compiled
     def _zero_grad(self, set_to_none: bool = True) -> None:
         self._sums.end_pass()
-        self.return_gradients()
+        self.loans.take_back()
         self.follow_model()
         self._stock_zero_grad()(set_to_none)  # type: ignore[misc]
         for half in self._halves:
@@ -172,10 +146,10 @@ class Masters:
 
     @never_compiled
     def _before_step(self, _: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if not self.lent:
+        if not self.loans.lent:
             self.follow_model()
-        if not self._left_to_engine:
-            self.lend_gradients(in_fp32=True)
+        if not self.loans.left_to_engine:
+            self.lend_gradients()
         self._follow_parameters()
         if kwargs.get("closure") is not None:
             return args, kwargs | {"closure": self._around(kwargs["closure"])}
@@ -187,7 +161,7 @@ class Masters:
         def evaluate() -> Any:
             self._write_parameters()
             loss = closure()
-            self.lend_gradients(in_fp32=True)
+            self.lend_gradients()
             return loss
 
         return evaluate
@@ -195,7 +169,7 @@ class Masters:
     @never_compiled
     def _after_step(self, *_: Any) -> None:
         self._write_parameters()
-        self.return_gradients()
+        self.loans.take_back()
 
     @torch.no_grad()
     def _follow_parameters(self) -> None:
