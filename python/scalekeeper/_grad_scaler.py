@@ -3,35 +3,33 @@
 import gc
 import warnings
 import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any, Literal
 
 import torch
 import torch.distributed as dist
-from torch._C._distributed_c10d import GradBucket
-from torch.distributed.algorithms import Joinable, JoinHook
+from torch.distributed.algorithms import Joinable
 
 from . import _native
+from ._checkpoints import Checkpoints
+from ._ddp import DDPMethods
 from ._devices import HOST, never_compiled
-from ._engine import Engine, Readings
-from ._exchange import device_for
-from ._join import CatchUp, Joins
+from ._engine import Engine
+from ._join import Joins
 from ._leftovers import Leftovers
-from ._native import MOST_OPTIMIZERS, Stage, Watched
+from ._native import MOST_OPTIMIZERS, Stage
 from ._optimizer import TrackedOptimizer
 from ._private import PrivateNames
 from ._reporting import RecordPath, StepResult
 from ._scale import ScaleTensors
-from ._settings import configured, growth_setting, load_state, state_of
+from ._settings import SettingsMethods, configured
 from ._topology import Topology, is_distributed
 from .frameworks._by_hand import mend_calling_accelerator
 from .masters import clip_gradients
-from .origin._watch import ModelWatch, warn_of_missing_model
-
-CommHook = Callable[[Any, GradBucket], torch.futures.Future[torch.Tensor]]
+from .origin._watch import ModelWatch
 
 
-class GradScaler(Readings, PrivateNames, Joinable):
+class GradScaler(SettingsMethods, Checkpoints, PrivateNames, DDPMethods):
     """A replacement for `torch.amp.GradScaler`. docs/python.md describes it in full.
 
     Giving `growth_factor`, `backoff_factor`, `growth_interval` or `hysteresis` selects the classic
@@ -108,7 +106,7 @@ class GradScaler(Readings, PrivateNames, Joinable):
         self._joins = Joins(self, self._topology.ddp_modules() if self._enabled else [])
         self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, TrackedOptimizer]()
         self._loss_device = HOST
-        self._stored_fp32_modules: list[str] = []  # From a checkpoint, while there is no model.
+        self._stored_fp32_modules = []
         weakref.finalize(self, self._engine.close)
         if model is not None and self._enabled:
             ModelWatch(model, self._engine, self._repair, replay=replay, rescue=rescue).attach()
@@ -224,21 +222,6 @@ class GradScaler(Readings, PrivateNames, Joinable):
         self._move_scale(lambda: accepted.append(self._engine.repair()))
         return accepted[0]
 
-    def _set_scale(self, scale: float | torch.Tensor | None) -> None:
-        if scale is not None and self._enabled:
-            self._move_scale(self._engine.set_scale, float(scale))
-
-    def _move_scale(self, call: Callable[..., None], *arguments: Any) -> None:
-        """Makes a call that may move the scale, and brings everything that carries it along."""
-        self._leftovers.hold()
-        try:
-            self._engine.raising(call, *arguments)
-        finally:
-            if self._leftovers.held.behind:
-                self._leftovers.held.catch_up()
-            self._scales.refresh()
-            self._engine.report()
-
     def _track(self, optimizer: torch.optim.Optimizer) -> TrackedOptimizer:
         self._refuse_overrides()
         if (tracked := self._optimizers.get(optimizer)) is None:
@@ -308,76 +291,11 @@ class GradScaler(Readings, PrivateNames, Joinable):
         self._leftovers.scale_was_read = True
         return super().get_scale() if self._enabled else 1.0
 
-    # Settings and checkpoints.
-
     def reset(self) -> None:
         """As newly constructed. This is the way out of `failed`."""
         self._move_scale(self._engine.reset)
         if self._engine.model_watch is not None:
             self._engine.model_watch.restart([])
-
-    @property
-    def fp32_modules(self) -> list[str]:
-        """The names of the modules that `rescue=True` has moved to fp32."""
-        watch = self._engine.model_watch
-        return list(self._stored_fp32_modules if watch is None else watch.fp32_modules)
-
-    @property
-    def patience(self) -> int:
-        return self._engine.config.patience
-
-    @property
-    def min_scale(self) -> float:
-        return self._engine.bounds[0]
-
-    @property
-    def max_scale(self) -> float:
-        return self._engine.bounds[1]
-
-    def _set(self, **settings: Any) -> None:
-        if self._enabled:
-            config = configured(self._engine.config, settings)
-            self._move_scale(self._engine.reconfigure, config)
-            self._engine.config = config
-        self._settings |= settings
-
-    def get_growth_factor(self) -> float:
-        return float(growth_setting(self._settings, "growth_factor"))
-
-    def set_growth_factor(self, new_factor: float) -> None:
-        self._set(growth_factor=new_factor)
-
-    def get_backoff_factor(self) -> float:
-        return float(growth_setting(self._settings, "backoff_factor"))
-
-    def set_backoff_factor(self, new_factor: float) -> None:
-        self._set(backoff_factor=new_factor)
-
-    def get_growth_interval(self) -> int:
-        return int(growth_setting(self._settings, "growth_interval"))
-
-    def set_growth_interval(self, new_interval: int) -> None:
-        self._set(growth_interval=new_interval)
-
-    def state_dict(self) -> dict[str, Any]:
-        """Plain types only. It has PyTorch's keys too, so PyTorch's scaler can load it."""
-        if not self._enabled:
-            return {}
-        state = state_of(self._read(), self._settings)
-        return state | {"fp32_modules": self.fp32_modules} if self.fp32_modules else state
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Takes ours or PyTorch's. As with PyTorch, stored growth settings replace this one's."""
-        if not self._enabled:
-            return
-        watch, names = self._engine.model_watch, list(state_dict.get("fp32_modules", ()))
-        regions = [] if watch is None else watch.resolve(names)
-        self._move_scale(load_state, self._engine, self._settings, state_dict)
-        if watch is not None:
-            watch.restart(regions)
-        elif names != self._stored_fp32_modules:
-            self._stored_fp32_modules = names
-            warn_of_missing_model(names)
 
     def __getstate__(self) -> dict[str, Any]:
         arguments = {**self._settings, **self._options}
@@ -390,27 +308,3 @@ class GradScaler(Readings, PrivateNames, Joinable):
             self._topology.take_facts(state["ranks"])
         self._stored_fp32_modules = state["state"].get("fp32_modules", [])
         self.load_state_dict(state["state"])
-
-    # DDP.
-
-    def watch_reduction(self, hook: CommHook) -> CommHook:
-        """Wraps a DDP communication hook, so that an overflow in it is reported as such."""
-
-        def watched(state: Any, bucket: GradBucket) -> torch.futures.Future[torch.Tensor]:
-            if self._enabled:
-                largest = torch.linalg.vector_norm(bucket.buffer(), torch.inf)
-                self._engine.watch(largest, Watched.before_reduction)
-            return hook(state, bucket)
-
-        return watched
-
-    def join_hook(self, **kwargs: Any) -> JoinHook:
-        return CatchUp(self, self, JoinHook())
-
-    @property
-    def join_device(self) -> torch.device:
-        return device_for(self.join_process_group, self._loss_device)
-
-    @property
-    def join_process_group(self) -> Any:
-        return next(iter(self._topology.groups_of_copies()), dist.group.WORLD)

@@ -1,18 +1,14 @@
 """The private names of PyTorch's scaler that trainers and wrappers are known to use."""
 
 from collections import defaultdict
-from collections.abc import MutableMapping
 from typing import Any, NoReturn
 
 import torch
 from torch.amp.grad_scaler import OptState
 
-from ._engine import Engine
+from ._base import ScalerBase
 from ._gradients import Gradients
-from ._leftovers import Leftovers
 from ._native import Stage
-from ._optimizer import TrackedOptimizer
-from ._scale import ScaleTensors
 from .masters import leaves_of
 
 FoundInf = dict[Any, torch.Tensor]  # By device.
@@ -25,16 +21,7 @@ def _refuse(name: str) -> NoReturn:
     )
 
 
-class PrivateNames(torch.amp.GradScaler):
-    _engine: Engine
-    _scales: ScaleTensors
-    _leftovers: Leftovers
-    _optimizers: MutableMapping[torch.optim.Optimizer, TrackedOptimizer]
-    _loss_device: torch.device
-
-    def _set_scale(self, scale: float | torch.Tensor | None) -> None:
-        raise NotImplementedError
-
+class PrivateNames(ScalerBase, torch.amp.GradScaler):
     def _get_scale_async(self) -> torch.Tensor:
         self._leftovers.scale_was_read = True
         return self._scale_on(self._loss_device)

@@ -1,11 +1,9 @@
-"""GradScaler's settings, and its state as a dict with PyTorch's keys."""
+"""GradScaler's settings."""
 
-import math
 from typing import Any
 
 from . import _native
-from ._engine import Engine
-from ._reporting import logger
+from ._base import ScalerBase
 
 GROWTH_DEFAULTS = {"growth_factor": 2.0, "backoff_factor": 0.5, "growth_interval": 2000}
 COUNTS = ("patience", "growth_interval", "hysteresis")
@@ -28,44 +26,40 @@ def growth_setting(settings: Settings, key: str) -> Any:
     return GROWTH_DEFAULTS[key] if settings[key] is None else settings[key]
 
 
-def _is_classic(settings: Settings) -> bool:
-    return any(settings[key] is not None for key in (*GROWTH_DEFAULTS, "hysteresis"))
+class SettingsMethods(ScalerBase):
+    @property
+    def patience(self) -> int:
+        return self._engine.config.patience
 
+    @property
+    def min_scale(self) -> float:
+        return self._engine.bounds[0]
 
-def state_of(engine: Engine, settings: Settings) -> dict[str, Any]:
-    return {
-        "scale": engine.scale,
-        **{key: growth_setting(settings, key) for key in GROWTH_DEFAULTS},
-        "_growth_tracker": engine.clean_steps,
-        "classic": _is_classic(settings),
-        "scalekeeper": engine.checkpoint(),
-    }
+    @property
+    def max_scale(self) -> float:
+        return self._engine.bounds[1]
 
+    def _set(self, **settings: Any) -> None:
+        if self._enabled:
+            config = configured(self._engine.config, settings)
+            self._move_scale(self._engine.reconfigure, config)
+            self._engine.config = config
+        self._settings |= settings
 
-def load_state(engine: Engine, settings: Settings, state: dict[str, Any]) -> None:
-    """Changes `settings` too. After an error, nothing has changed."""
-    if missing := {"scale", "_growth_tracker", *GROWTH_DEFAULTS} - state.keys():
-        raise RuntimeError(
-            f"the state dict lacks {', '.join(sorted(missing))}; "
-            "an empty one comes from a GradScaler that was disabled"
-        )
-    growth = {key: state[key] for key in GROWTH_DEFAULTS}
-    classic = state.get("classic", _is_classic(settings) or growth != GROWTH_DEFAULTS)
-    growth = growth if classic and engine.scaled else {}
-    config = configured(engine.config, growth)
-    checkpoint, scale = state.get("scalekeeper"), float(state["scale"])
-    collapsed = checkpoint is None and engine.scaled and not _is_usable(scale, engine.bounds[0])
-    given = None if collapsed or not engine.scaled else scale
-    differs = any(settings[key] != value for key, value in growth.items())
-    engine.load(config, differs, checkpoint, given, int(state["_growth_tracker"]))
-    engine.config = config
-    settings |= growth
-    if collapsed and engine.reporter.is_logging_rank:
-        logger.warning(
-            "the stored scale of %g had collapsed; starting from %g", scale, engine.scale
-        )
+    def get_growth_factor(self) -> float:
+        return float(growth_setting(self._settings, "growth_factor"))
 
+    def set_growth_factor(self, new_factor: float) -> None:
+        self._set(growth_factor=new_factor)
 
-def _is_usable(scale: float, floor: float) -> bool:
-    """PyTorch's scaler halves for as long as the loss is NaN, down to zero."""
-    return math.isfinite(scale) and scale >= min(floor, 2.0**-16)
+    def get_backoff_factor(self) -> float:
+        return float(growth_setting(self._settings, "backoff_factor"))
+
+    def set_backoff_factor(self, new_factor: float) -> None:
+        self._set(backoff_factor=new_factor)
+
+    def get_growth_interval(self) -> int:
+        return int(growth_setting(self._settings, "growth_interval"))
+
+    def set_growth_interval(self, new_interval: int) -> None:
+        self._set(growth_interval=new_interval)
