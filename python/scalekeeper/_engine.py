@@ -10,7 +10,8 @@ from . import _native
 from ._devices import capturing, gpu_device
 from ._gradients import Gradients
 from ._native import Watched, Writer
-from ._reporting import RecordPath, Reporter, StepResult, TrainingFailed
+from ._record import RecordPath
+from ._reporting import Reporter, StepResult, TrainingFailed
 from ._topology import Sharing
 
 if TYPE_CHECKING:
@@ -82,7 +83,7 @@ class Engine(_native.Engine):
         self.reporter.names_rank = sharing.loss_is_local
         self._latest, self._optimizers = optimizer, max(self._optimizers, optimizer + 1)
         exchange = sharing.exchange
-        return self.raising(
+        found = self.raising(
             self.run_check,
             optimizer,
             gradients.native,
@@ -95,6 +96,19 @@ class Engine(_native.Engine):
             never_cleared,
             largest_norm,
         )
+        if found and (record := self.reporter.record) is not None:
+            record.note_check(optimizer)
+        return found
+
+    def note_step(self, optimizer: int) -> None:
+        """The optimizer's own step has run to its end."""
+        if (record := self.reporter.record) is not None:
+            record.note_step(optimizer)
+
+    def update(self) -> None:
+        super().update()
+        if (record := self.reporter.record) is not None and record.unstepped and not capturing():
+            record.note_update(self.steps)  # This waits for the GPU.
 
     def raising(self, call: Callable[..., Result], *arguments: Any) -> Result:
         """Makes a native call that may find that the run has failed."""
@@ -106,6 +120,7 @@ class Engine(_native.Engine):
         origin = None if self.model_watch is None else self.model_watch.explain_failure(step)
         failure = TrainingFailed(self._message_of(report), cause, step, origin)
         self.reporter.tell(reports, steps, self._message_of)
+        self.reporter.stop_waiting()
         fields = {"failed": f"training failed ({failure.cause})", "at_step": failure.step}
         self.reporter.write(dict(fields))
         raise failure
@@ -133,6 +148,7 @@ class Engine(_native.Engine):
             self.model_watch.close()
         self.flush()
         self.report()
+        self.reporter.stop_waiting()
 
     def result(self, optimizer: int | None = None) -> StepResult:
         self.wait()

@@ -20,7 +20,8 @@ from ._leftovers import Leftovers
 from ._native import MOST_OPTIMIZERS, Stage
 from ._optimizer import TrackedOptimizer
 from ._private import PrivateNames
-from ._reporting import RecordPath, StepResult
+from ._record import RecordPath
+from ._reporting import StepResult
 from ._scale import ScaleTensors
 from ._settings import SettingsMethods, configured
 from ._topology import Topology, is_distributed

@@ -1,5 +1,6 @@
 """One optimizer's side of a step: its gradients, and PyTorch's protocol for a fused one."""
 
+import functools
 import inspect
 import weakref
 from typing import Any
@@ -51,6 +52,7 @@ class TrackedOptimizer:
         self._gradients = Gradients()
         self._sharing = ALONE
         self._outdated = True
+        self._hook: Any = None
         self._meshes_seen = -1
         # If step() takes `grad_scaler`, we unscale first and pass None.
         asks = inspect.signature(optimizer.step).parameters.get("grad_scaler")
@@ -114,6 +116,8 @@ class TrackedOptimizer:
             self._meshes_seen = len(topology.meshes)
         sharing = SILENT if topology is None else self._sharing
         gradients = self._gradients
+        if must_write and self._hook is None and self._engine.reporter.record is not None:
+            self._hear_of_steps(optimizer)
         # Another optimizer will find a shared gradient as this one leaves it.
         must_write = must_write or self.is_shared
         lend = None
@@ -148,6 +152,13 @@ class TrackedOptimizer:
         finally:
             gradients.release()
             self.take_stamp()
+
+    def _hear_of_steps(self, optimizer: Any) -> None:
+        """After unscale_, some loops call the optimizer's step themselves."""
+        while optimizer is not None and not hasattr(optimizer, "_optimizer_step_post_hooks"):
+            optimizer = getattr(optimizer, "optimizer", None)  # A wrapper, such as accelerate's.
+        hook = functools.partial(_note_step, weakref.ref(self))
+        self._hook = optimizer and optimizer.register_step_post_hook(hook)
 
     def take_stamp(self) -> None:
         first = self.leaves[self._first] if 0 <= self._first < len(self.leaves) else None
@@ -234,9 +245,16 @@ class TrackedOptimizer:
                 self._has_state |= self._present
                 self._state_size = len(optimizer.state)
             self._engine.end_step(self.number)
+            self._engine.note_step(self.number)
 
     def _take_back(self, optimizer: torch.optim.Optimizer) -> None:
         for name, value in self._given.items():
             if getattr(optimizer, name, None) is value:
                 delattr(optimizer, name)
         self._given = {}
+
+
+@never_compiled
+def _note_step(reference: "weakref.ref[TrackedOptimizer]", *_: Any) -> None:
+    if (tracked := reference()) is not None:
+        tracked._engine.note_step(tracked.number)

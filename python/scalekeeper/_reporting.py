@@ -1,24 +1,22 @@
-"""What the user is told: log messages, the record, a step's result and the failure."""
+"""What the user is told: log messages, a step's result and the failure."""
 
-import json
 import logging
 import math
 import os
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import TYPE_CHECKING
 
 import torch.distributed as dist
 
 from . import _native
+from ._record import Line, Record, RecordPath
 
 if TYPE_CHECKING:
     from .origin import Origin
 
 logger = logging.getLogger("scalekeeper")
 LEVELS = {"info": logging.INFO, "warning": logging.WARNING, "error": logging.ERROR}
-RecordPath = str | os.PathLike[str] | None
 
 
 class TrainingFailed(RuntimeError):
@@ -61,10 +59,6 @@ def global_rank() -> int:
     return int(rank) if rank.isdecimal() else 0
 
 
-def _for_json(number: float | None) -> float | str | None:
-    return number if number is None or math.isfinite(number) else str(number)
-
-
 class Reporter:
     """Logs reports and appends steps to the record. Neither can stop a step."""
 
@@ -73,9 +67,7 @@ class Reporter:
         self.is_logging_rank = global_rank() == 0
         # Ranks that might be replicas and might not each speak, under their own rank.
         self.names_rank = False
-        self.record = None if record is None else Path(record).absolute()
-        self._scaled = scaled
-        self._record_failed = False
+        self.record = None if record is None else Record(record, scaled, self._rank_of_record)
 
     def tell(
         self,
@@ -85,9 +77,9 @@ class Reporter:
     ) -> None:
         if not self.is_logging_rank:
             return
-        for step in steps if self.record is not None else ():
-            if step.state != "failed":
-                self.write(self._fields_of(step))
+        for step in steps:
+            if self.record is not None and step.state != "failed":
+                self.record.add_step(step)
         for report in reports:
             if logger.isEnabledFor(level := LEVELS[report.severity]):
                 self.say(level, message_of(report))
@@ -96,30 +88,14 @@ class Reporter:
         if self.is_logging_rank:
             logger.log(level, "%s%s", f"rank {global_rank()}: " if self.names_rank else "", message)
 
-    def _fields_of(self, step: _native.StepSummary) -> dict[str, object]:
-        result = StepResult.of(step.decision, step.optimizer)
-        warnings = [name for n, name in enumerate(_native.WARNINGS) if step.warnings >> n & 1]
-        return {
-            "step": step.step,
-            **({"optimizer": step.optimizer} if step.several_optimizers else {}),
-            "skipped": result.skipped,
-            "loss": _for_json(step.loss),
-            "grad_norm": _for_json(result.grad_norm),
-            "loss_scale": step.scale if self._scaled else None,
-            "state": step.state,
-            "reason": result.reason,
-            **({"warnings": warnings} if warnings else {}),
-        }
+    def write(self, line: Line) -> None:
+        if self.record is not None:
+            self.record.write(line)
 
-    def write(self, fields: dict[str, object]) -> None:
-        if (path := self.record) is None or not self.is_logging_rank:
-            return
-        if self.names_rank and (rank := global_rank()) > 0:
-            path = path.with_stem(f"{path.stem}.rank{rank}")
-        try:
-            with path.open("a", encoding="utf-8") as file:
-                file.write(json.dumps({"scalekeeper": 1, **fields}) + "\n")
-        except OSError as error:
-            if not self._record_failed:
-                self._record_failed = True
-                logger.warning("training goes on, but %r cannot be written: %s", str(path), error)
+    def stop_waiting(self) -> None:
+        """No optimizer will now run for a step that has ended."""
+        if self.record is not None:
+            self.record.stop_waiting()
+
+    def _rank_of_record(self) -> int | None:
+        return (global_rank() if self.names_rank else 0) if self.is_logging_rank else None

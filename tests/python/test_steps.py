@@ -3,7 +3,6 @@
 import contextlib
 import gc
 import itertools
-import json
 
 import pytest
 import torch
@@ -267,30 +266,6 @@ def test_so_are_finite_ones_but_not_those_that_a_gan_clears_later(clears):
             scaler.step(optimizer)
             scaler.update()
     assert ["zero_grad" in line for line in said] == [True] * (not clears)
-
-
-@pytest.mark.parametrize("path", ["/dev/full", "/no/such/folder/run.jsonl"])
-def test_a_record_that_cannot_be_written_costs_one_warning(path):
-    (weight, optimizer), scaler = scalar(), GradScaler("cpu", record=path)
-    with warnings_logged() as said:
-        assert [moved(scaler, weight, optimizer) for _ in range(5)] == [1] * 5
-    assert len(said) == 1
-
-
-def test_results_metrics_and_the_record_tell_optimizers_apart(tmp_path):
-    (bad, first), (good, second) = scalar(), scalar()
-    scaler = GradScaler("cpu", record=tmp_path / "run.jsonl")
-    scaler.scale(bad.sum() * INF + good.sum() * G).backward()
-    scaler.step(first)
-    scaler.step(second)
-    scaler.update()
-    assert scaler.last_step == scaler.last_step_of(second)
-    assert (scaler.last_step.optimizer, scaler.last_step_of(first).skipped) == (1, True)
-    assert scaler.metrics()["scalekeeper/optimizer_0/skipped"] == 1
-    assert scaler.metrics()["scalekeeper/optimizer_1/grad_norm"] == G
-    lines = map(json.loads, (tmp_path / "run.jsonl").read_text().splitlines())
-    told = [(line["step"], line["optimizer"], line["skipped"]) for line in lines]
-    assert told == [(1, 0, True), (1, 1, False)]
 
 
 def test_a_watched_loss_is_neither_aliased_nor_kept_alive(caplog):

@@ -134,6 +134,7 @@ class Plugin(Readings):
         optimizer = self._wrapper.optimizer
         try:
             result = self._wrapper.step(functools.partial(self._stock_step, *args, **kwargs))
+            self._engine.note_step(0)
         finally:
             self._end_step()
         if optimizer.overflow:
