@@ -104,7 +104,8 @@ class GradScaler(SettingsMethods, Checkpoints, PrivateNames, DDPMethods):
         self._scales = ScaleTensors(self._engine)
         self._leftovers = Leftovers(self._engine, model)
         self._topology = Topology(model, process_group, sharded)
-        self._joins = Joins(self, self._topology.ddp_modules() if self._enabled else [])
+        self._ddp_modules = self._topology.ddp_modules() if self._enabled else []
+        self._joins = Joins(self, self._ddp_modules)
         self._optimizers = weakref.WeakKeyDictionary[torch.optim.Optimizer, TrackedOptimizer]()
         self._loss_device = HOST
         self._stored_fp32_modules = []

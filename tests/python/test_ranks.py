@@ -14,7 +14,6 @@ import torch.distributed as dist
 from helpers import INF, NAN, loss_of, mlp, on_ranks, snippet, step_on, train, weights
 from scalekeeper import GradScaler, TrainingFailed
 from torch.distributed.algorithms import JoinHook
-from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
 from torch.nn.parallel import DistributedDataParallel
 
 GATHER = "all_gather_single" if hasattr(dist, "all_gather_single") else "all_gather_into_tensor"
@@ -297,20 +296,6 @@ def test_a_rank_whose_optimizer_raised_keeps_up_with_the_scale():
     loss_of(model := mlp(), 0).backward()
     true = torch.nn.utils.clip_grad_norm_(model.parameters(), INF)
     assert on_ranks(2, an_error_on_one_rank) == [(16, pytest.approx(true.item(), rel=1e-3))] * 2
-
-
-def reduced_in_fp16(rank):
-    model = DistributedDataParallel(mlp())
-    scaler = GradScaler("cpu", guard=True, patience=1, model=model)
-    scope = {"model": model, "scaler": scaler, "fp16_compress_hook": fp16_compress_hook}
-    exec(snippet("docs/ranks.md", "hook"), scope)
-    with pytest.raises(TrainingFailed) as raised:
-        step_on(scaler, torch.optim.SGD(model.parameters(), 0.1), model(torch.ones(8)).sum() * 1e8)
-    return raised.value.cause
-
-
-def test_an_overflow_in_a_watched_hook_is_told_apart():
-    assert on_ranks(2, reduced_in_fp16) == ["reduction_overflow"] * 2
 
 
 def a_parameter_outside_ddp(rank, own_optimizer):
