@@ -18,8 +18,8 @@ TESTS = ROOT / "tests" / "python"
 # A fault names the layer that should catch it. Each is a command line for Python.
 LAYERS = {
     "oracle": ["-m", "pytest", TESTS / "test_any_order.py"],
-    "steps": ["-m", "pytest", TESTS / "test_steps.py", TESTS / "test_masters.py"],
-    "ranks": ["-m", "pytest", TESTS / "test_ranks.py"],
+    "steps": ["-m", "pytest", *(TESTS / f"test_{n}.py" for n in ("steps", "masters", "record"))],
+    "ranks": ["-m", "pytest", *(TESTS / f"test_{n}.py" for n in ("ranks", "shards", "comm_hooks"))],
     "census": ["-m", "pytest", TESTS / "test_torch_census.py"],
     "device": [TESTS / "emulator.py", "-m", "gpu", TESTS / "test_device.py"],
 }
@@ -39,10 +39,7 @@ def passes(layer: str, fault: Fault | None) -> bool:
         command = [PYTHON, *LAYERS[layer], "-x", "-p", "no:cacheprovider"]
         settings = os.environ | {"PYTHONPATH": folder, "SCALEKEEPER_NO_SHRINKING": "1"}
         run = subprocess.run(command, env=settings, capture_output=True, check=False)  # type: ignore[arg-type]
-    if run.returncode not in (
-        0,
-        1,
-    ):  # Neither passed nor failed, so the fault has broken an import.
+    if run.returncode not in (0, 1):  # The fault has broken an import.
         sys.exit(run.stdout.decode())
     return run.returncode == 0
 

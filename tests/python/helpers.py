@@ -155,3 +155,9 @@ def on_ranks(size, job, *arguments, preload=()):
     errors = [text for kind, text in outcomes if kind == "error"]
     assert not errors, errors[0]
     return [result for _, result in outcomes]
+
+
+def sharded(model):
+    from torch.distributed.fsdp import fully_shard
+
+    return fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))

@@ -11,7 +11,7 @@ import pytest
 import scalekeeper
 import torch
 import torch.distributed as dist
-from helpers import INF, NAN, loss_of, mlp, on_ranks, snippet, step_on, train, weights
+from helpers import INF, NAN, loss_of, mlp, on_ranks, sharded, snippet, step_on, train, weights
 from scalekeeper import GradScaler, TrainingFailed
 from torch.distributed.algorithms import JoinHook
 from torch.nn.parallel import DistributedDataParallel
@@ -23,12 +23,6 @@ def messages():
     handler = logging.handlers.BufferingHandler(10_000)
     logging.getLogger("scalekeeper").addHandler(handler)
     return lambda: [record.getMessage() for record in handler.buffer]
-
-
-def sharded(model):
-    from torch.distributed.fsdp import fully_shard
-
-    return fully_shard(model, mesh=dist.init_device_mesh("cpu", (dist.get_world_size(),)))
 
 
 def nan_loss_on_one_rank(rank, wrap):
@@ -57,53 +51,6 @@ def test_a_nan_loss_on_one_rank_stops_all_on_the_same_step(wrap):
     assert "the loss is NaN on rank 1" in results[0][0]
     assert results[0][2] == 30  # One for each step.
     assert [result[3] > 0 for result in results] == [True, False, False]  # Once for the job.
-
-
-def inf_in_one_shard(rank, fused):
-    # The last layer has one row, so its shards on ranks 1 and 2 are empty.
-    model, whole = sharded(mlp()), mlp()
-    optimizer = torch.optim.Adam(model.named_parameters(), 0.1, eps=1, fused=fused)
-    scaler = GradScaler("cpu", 256, max_norm=0.1, patience=1, min_scale=128)
-    step_on(scaler, optimizer, loss_of(model, 0))
-    (loss_of(whole, 0) * 256).backward()
-    norm = torch.nn.utils.clip_grad_norm_(whole.parameters(), 0.1).item() / 256
-    torch.optim.Adam(whole.parameters(), 0.1, eps=1).step()
-    assert scaler.last_step.grad_norm == pytest.approx(norm, rel=1e-5)
-    torch.testing.assert_close(model[0].weight.full_tensor(), whole[0].weight)
-
-    with pytest.raises(TrainingFailed) as raised:
-        for step in range(3):
-            optimizer.zero_grad()
-            scaler.scale(loss_of(model, step)).backward()
-            if rank == 2:
-                model[0].bias.grad.to_local()[1] = INF
-            scaler.step(optimizer)
-            scaler.update()
-    torch.testing.assert_close(model[0].weight.full_tensor(), whole[0].weight)
-    return str(raised.value)
-
-
-@pytest.mark.parametrize("fused", [False, True])
-def test_fsdp2_has_the_global_norm_and_an_inf_in_one_shard_skips_everywhere(fused):
-    results = on_ranks(3, inf_in_one_shard, fused)
-    assert len(set(results)) == 1
-    assert '(first in "0.bias" at index 1 on rank 2)' in results[0]
-
-
-def hybrid(rank):
-    from torch.distributed.fsdp import fully_shard
-
-    mesh = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("copy", "part"))
-    model, whole, scaler = fully_shard(mlp(), mesh=mesh), mlp(), GradScaler("cpu", 256)
-    plain = GradScaler("cpu", 256, process_group=False)
-    for each, net in ((scaler, model), (plain, whole)):
-        train(each, net, torch.optim.SGD(net.parameters(), 0.1), [0])
-    torch.testing.assert_close(model[0].weight.full_tensor(), whole[0].weight)
-    return scaler.last_step.grad_norm / plain.last_step.grad_norm
-
-
-def test_replicas_of_a_shard_count_once():
-    assert on_ranks(4, hybrid) == pytest.approx([1] * 4)
 
 
 def the_readmes_loop(rank):
@@ -217,54 +164,6 @@ def test_a_copied_scaler_keeps_its_subgroup(route):
     assert on_ranks(4, in_pairs, route) == [(None, True)] * 2 + [("nonfinite_loss", True)] * 2
 
 
-def under_fsdp(rank):
-    from torch.distributed.fsdp import FullyShardedDataParallel, ShardingStrategy
-
-    grid = [
-        [dist.new_group(ranks) for ranks in way] for way in ([[0, 1], [2, 3]], [[0, 2], [1, 3]])
-    ]
-    whole, ratios = mlp(), {}
-    (loss_of(whole, 0) * 16).backward()
-    true = torch.nn.utils.clip_grad_norm_(whole.parameters(), INF).item() / 16
-    for name in ("FULL_SHARD", "NO_SHARD", "HYBRID_SHARD"):
-        for original in (False, True):
-            model = FullyShardedDataParallel(
-                mlp(),
-                (grid[0][rank // 2], grid[1][rank % 2]) if name == "HYBRID_SHARD" else None,
-                ShardingStrategy[name],
-                device_id=torch.device("cpu"),
-                use_orig_params=original,
-            )
-            optimizer, scaler = (
-                torch.optim.SGD(model.parameters(), 0),
-                GradScaler("cpu", 16, model=model),
-            )
-            train(scaler, model, optimizer, [0])
-            ratios[name, original] = scaler.last_step.grad_norm / true
-            with pytest.raises(ValueError, match="model="):
-                train(GradScaler("cpu"), model, optimizer, [0])
-    return ratios
-
-
-def test_under_fsdp_each_value_counts_once_and_the_model_must_be_given():
-    for ratios in on_ranks(4, under_fsdp):
-        assert ratios == pytest.approx(dict.fromkeys(ratios, 1), rel=1e-4)
-
-
-def without_gradients(rank):
-    weight = torch.nn.Parameter(torch.zeros(1))
-    optimizer, scaler = torch.optim.SGD([weight], 1), GradScaler("cpu", 4, sharded=True)
-    step_on(scaler, optimizer, weight.sum() if rank == 0 else torch.ones((), requires_grad=True))
-    assert (scaler.last_step.grad_norm, weight.item()) == (1, rank - 1)
-    optimizer.zero_grad()
-    with pytest.raises(RuntimeError, match="has a gradient"):
-        scaler.step(optimizer)
-
-
-def test_an_empty_shard_is_fine_and_no_gradient_on_any_rank_is_an_error():
-    on_ranks(2, without_gradients)
-
-
 def different_scales(rank):
     model = DistributedDataParallel(mlp())
     with pytest.raises(RuntimeError, match="different loss scales"):
@@ -317,67 +216,6 @@ def a_parameter_outside_ddp(rank, own_optimizer):
 def test_replicas_keep_one_scale_when_a_parameter_is_outside_ddp(own_optimizer):
     first, second = on_ranks(2, a_parameter_outside_ddp, own_optimizer)
     assert first == second
-
-
-def on_meshes(rank):
-    """For each layout: the norm, and whether an Inf on the last rank skips the step here."""
-    from torch.distributed.tensor import DTensor, Shard
-
-    grid = dist.init_device_mesh("cpu", (2, 2), mesh_dim_names=("outer", "inner"))
-
-    def outcome(meshes, **settings):
-        def ones(mesh):
-            plain = torch.ones(1, 1)
-            return (
-                DTensor.from_local(plain, mesh, [Shard(0), Shard(1)][: mesh.ndim])
-                if mesh
-                else plain
-            )
-
-        parameters = [torch.nn.Parameter(ones(mesh)) for mesh in meshes]
-        optimizer, scaler = torch.optim.SGD(parameters, 0), GradScaler("cpu", 1, **settings)
-        results = []
-        for poisoned in (False, True):
-            for parameter, mesh in zip(parameters, meshes, strict=True):
-                parameter.grad = ones(mesh) * scaler.get_scale()
-            if poisoned and (rank == 3 or (rank == 1 and len(meshes) == 1 and not settings)):
-                parameters[-1].grad.to_local().fill_(INF)
-            scaler.step(optimizer)
-            scaler.update()
-            results.append(scaler.last_step)
-        return round(results[0].grad_norm ** 2), results[1].skipped
-
-    return {
-        "fsdp with tensor parallelism": outcome([grid["outer"], None, grid]),
-        "pipeline stages": outcome([None, grid["inner"]], sharded=True),
-        "copies of a mesh": outcome([grid["inner"]]),
-        "declared copies": outcome([None, grid["inner"]], process_group=grid["outer"].get_group()),
-    }
-
-
-def test_each_value_counts_once_whatever_the_meshes():
-    expected = {
-        "fsdp with tensor parallelism": (2 + 1 + 4, True),
-        "pipeline stages": (2 * (1 + 2), True),
-        "copies of a mesh": (2, True),
-        "declared copies": (1 + 2, True),
-    }
-    assert on_ranks(4, on_meshes) == [expected] * 4
-
-
-def terms_of_a_sum(rank):
-    from torch.distributed.tensor import DTensor, Partial, Replicate
-
-    mesh = dist.init_device_mesh("cpu", (2,))
-    weight = torch.nn.Parameter(DTensor.from_local(torch.zeros(1), mesh, [Replicate()]))
-    weight.grad = DTensor.from_local(torch.tensor([12.0 + 4 * rank]), mesh, [Partial()])
-    scaler = GradScaler("cpu", 4, max_norm=1)
-    scaler.step(torch.optim.SGD([weight], 1))
-    return scaler.last_step.grad_norm, weight.full_tensor().item()
-
-
-def test_partial_gradients_are_measured_by_their_sum():
-    assert on_ranks(2, terms_of_a_sum) == [(7, pytest.approx(-1))] * 2
 
 
 def undeclared_with_a_local_head(rank):
