@@ -170,11 +170,16 @@ class Race:
             steps.append(self.optimizer(self.parameters).step)
         large = sum(SHAPES[self.case.shape]) > 1e7
         turns = 13 if large else 23 if self.device == "cuda" else 101
+        # A busy core costs a few milliseconds now and then, so a mean needs many of those.
+        least_seconds = 4 if self.case.kind == "busy" else 0
+        times: list[list[float]] = []
         with cores_kept_busy(len(os.sched_getaffinity(0)) // 2 * (self.case.kind == "busy")):
-            times = [[self.seconds(step) for step in steps] for _ in range(turns)][2:]
+            end = time.monotonic() + least_seconds
+            while len(times) < turns or time.monotonic() < end:
+                times.append([self.seconds(step) for step in steps])
 
         def costs(average: Callable[[tuple[float, ...]], float]) -> tuple[float, float]:
-            ours, theirs, *bare = map(average, zip(*times, strict=True))
+            ours, theirs, *bare = map(average, zip(*times[2:], strict=True))
             return 1e3 * (ours - sum(bare)), 1e3 * (theirs - sum(bare))
 
         (ours, theirs), (our_mean, their_mean) = costs(statistics.median), costs(statistics.mean)
