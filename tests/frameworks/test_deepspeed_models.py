@@ -1,22 +1,24 @@
 """The plug-in with whole models: pipelines, experts, origins, statistics and rescue."""
 
+import copy
 from importlib.metadata import version
+from types import SimpleNamespace
 
 import pytest
 import scalekeeper
 import torch
 import torch.distributed as dist
-from deepspeed_engines import BF16, config_for, fp16, in_engine
+from deepspeed_engines import BF16, Weights, config_for, fp16, in_engine
 from helpers import NAN, snippet
 from torch import nn
 
 
-def engine_for(model, stage, precision, groups=None, **keys):
+def engine_for(model, stage, precision, groups=None, mpu=None, **keys):
     import deepspeed
 
     optimizer = torch.optim.SGD(groups or model.parameters(), 0.05)
     config = config_for(stage, precision, **keys)
-    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0]
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config, mpu=mpu)[0]
 
 
 def batch(seed, dtype=torch.float16):
@@ -85,13 +87,67 @@ def in_a_pipeline(rank, stage, precision):
     return plugin.metrics()
 
 
-@pytest.mark.skipif(
-    version("deepspeed") == "0.18.4", reason="it refuses its own pipelines' backward"
-)
-@pytest.mark.parametrize("stage, precision", [("0", fp16()), ("1", fp16()), ("0", BF16)], ids=str)
+def each_pipeline(test):
+    reason = "it refuses its own pipelines' backward"
+    test = pytest.mark.skipif(version("deepspeed") == "0.18.4", reason=reason)(test)
+    cases = [("0", fp16()), ("1", fp16()), ("0", BF16)]
+    return pytest.mark.parametrize("stage, precision", cases, ids=str)(test)
+
+
+@each_pipeline
 def test_a_pipeline(stage, precision):
     first, second = in_engine(2, in_a_pipeline, stage, precision)
     assert first == second
+
+
+def with_tied_layers(rank, stage, precision):
+    import deepspeed
+
+    inputs, targets = batch(0, torch.float16 if "fp16" in precision else torch.bfloat16)
+    deepspeed.init_distributed("gloo")
+    parts = [deepspeed.pipe.TiedLayerSpec("tied", nn.Linear, 4, 4, False) for _ in range(2)]
+    model = deepspeed.PipelineModule(parts, 2, loss_fn=error_of, partition_method="uniform")
+    whole = copy.deepcopy(model.tied_modules["tied"])
+    error_of(whole(whole(inputs.float())), targets).backward()
+    plugin = scalekeeper.deepspeed.attach(engine := engine_for(model, stage, precision))
+    engine.train_batch(iter([(inputs, targets)]))
+    assert plugin.last_step.grad_norm == pytest.approx(norm_of([whole.weight.grad]), rel=0.02)
+
+
+@each_pipeline
+def test_a_tied_layer_counts_once_in_the_norm(stage, precision):
+    in_engine(2, with_tied_layers, stage, precision)
+
+
+def with_tensor_parallelism(rank, stage, precision):
+    """Each rank has its own part of `first`, and a copy of `second`."""
+    alone = [dist.new_group([each]) for each in range(2)][rank]
+    mpu = SimpleNamespace(
+        get_data_parallel_group=lambda: alone,
+        get_data_parallel_rank=lambda: 0,
+        get_data_parallel_world_size=lambda: 1,
+        get_model_parallel_group=lambda: dist.group.WORLD,
+        get_model_parallel_rank=lambda: rank,
+        get_model_parallel_world_size=lambda: 2,
+    )
+    model = Weights()
+    model.first.tensor_model_parallel = True
+    plugin = scalekeeper.deepspeed.attach(engine := engine_for(model, stage, precision, mpu=mpu))
+    norms = []
+    for gradient in (0.125, [0.125] * 7 + [NAN if rank == 1 else 0.125]):
+        engine.backward(engine(gradient, 1.0))
+        engine.step()
+        norms.append(None if plugin.last_step.skipped else plugin.last_step.grad_norm)
+    assert norms == [pytest.approx(0.125 * 12**0.5), None]
+
+
+@pytest.mark.parametrize(
+    "stage, precision",
+    [*((stage, fp16()) for stage in ("0", "1", "2 offload", "3")), ("1 fp32 sums", BF16)],
+    ids=str,
+)
+def test_tensor_parallel_copies_count_once_in_the_norm_and_are_all_checked(stage, precision):
+    in_engine(2, with_tensor_parallelism, stage, precision)
 
 
 class Experts(nn.Module):
@@ -133,8 +189,7 @@ def with_experts(rank, stage):
     squares = own.square().sum()
     dist.all_reduce(squares)
     true_norm = (squares + shared.square().sum()).sqrt().item()
-    if stage == "0":
-        assert plugin.last_step.grad_norm == pytest.approx(true_norm, rel=0.02)
+    assert plugin.last_step.grad_norm == pytest.approx(true_norm, rel=0.02)
 
     # An expert that only rank 1 has overflows, and both ranks skip.
     expert = next(model.mixture.deepspeed_moe.experts.parameters())

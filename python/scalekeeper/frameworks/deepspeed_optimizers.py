@@ -5,7 +5,7 @@ Releases differ, so each class looks for attributes, and never at a version numb
 
 import itertools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -16,6 +16,13 @@ from ._wrap import wrap
 
 Pieces = list[tuple[Any, torch.Tensor]]  # A parameter, and this rank's part of its gradient.
 Skips = Callable[[], bool]  # Whether to skip this step. Only its first call in a step checks.
+
+
+class _Holder(NamedTuple):
+    """Stands in for the parameter of a gradient that is not in any `.grad`."""
+
+    grad: torch.Tensor
+    device: torch.device
 
 
 class Wrapper:
@@ -29,20 +36,41 @@ class Wrapper:
         self.engine = engine
         self.optimizer = engine.optimizer
         self.skips = skips
-        self._named = 0
+        self._counted = b""  # For each parameter, whether this rank adds it to the norm.
 
     def pieces(self) -> Pieces:
         raise NotImplementedError
 
     def collect(self, gradients: Gradients) -> None:
         pieces = self.pieces()
-        self._name(gradients, [parameter for parameter, _ in pieces])
-        gradients.collect_tensors([piece for _, piece in pieces])
+        self._describe(gradients, [parameter for parameter, _ in pieces])
+        if all(self._counted):
+            gradients.collect_tensors([piece for _, piece in pieces])
+        else:
+            holders: list[Any] = [_Holder(piece, piece.device) for _, piece in pieces]
+            gradients.collect(holders, self._counted)
 
-    def _name(self, gradients: Gradients, parameters: list[Any]) -> None:
-        if len(parameters) != self._named:
-            self._named = len(parameters)
+    def _describe(self, gradients: Gradients, parameters: list[Any]) -> None:
+        if len(parameters) != len(self._counted):
+            self._counted = bytes(not self.shards or self._counts(p) for p in parameters)
             gradients.native.set_names([self.engine.param_names.get(p, "") for p in parameters])
+
+    def _counts(self, parameter: Any) -> bool:
+        """Of the copies in several pipeline stages or tensor-parallel ranks, only the first."""
+        from deepspeed.utils.bwc import bwc_tensor_model_parallel_rank  # Slow to import.
+
+        if getattr(parameter, "ds_pipe_replicated", False):
+            return False
+        mpu = self.engine.mpu
+        splits_only_sequences = hasattr(mpu, "initialize_sequence_parallel")
+        is_first = splits_only_sequences or bwc_tensor_model_parallel_rank(mpu) == 0
+        return is_first or self._has_own_part(parameter)
+
+    def _has_own_part(self, parameter: Any) -> bool:
+        """Whether each tensor-parallel rank has other values of it."""
+        marks = ("model_parallel", "tensor_model_parallel")
+        is_expert = getattr(parameter, "ds_zero_placement_family", None) == "autoep_expert"
+        return is_expert or any(getattr(parameter, mark, False) for mark in marks)
 
     def replace_check(self) -> None:
         """Makes DeepSpeed take our decision, and leave the scale alone."""
@@ -143,6 +171,16 @@ class ZeroThree(Zero):
         partitions = getattr(optimizer, self.PARTITIONS)
         return [(p, partitions[p.ds_id]) for group in optimizer.fp16_groups for p in group]
 
+    def _has_own_part(self, parameter: Any) -> bool:
+        """`zero.Init` may have partitioned it over the tensor-parallel ranks too."""
+        optimizer = self.optimizer
+        if super()._has_own_part(parameter):
+            return True
+        spans_all = getattr(optimizer, "_grad_norm_counts_every_rank", None)
+        return spans_all is not None and bool(
+            spans_all([parameter], optimizer._get_param_partition_group(parameter))
+        )
+
     def replace_check(self) -> None:
         super().replace_check()
 
@@ -181,16 +219,13 @@ class Unsharded(Wrapper):
     def __init__(self, engine: Any, skips: Skips) -> None:
         super().__init__(engine, skips)
         self.shards = engine.mpu is not None or bool(engine.has_moe_layers)
-        self._counted = b""
 
     def parameters(self) -> list[torch.Tensor]:
         raise NotImplementedError
 
     def collect(self, gradients: Gradients) -> None:
         parameters = self.parameters()
-        if self.shards and len(parameters) != len(self._counted):
-            self._counted = bytes(map(self._counts, parameters))
-        self._name(gradients, parameters)
+        self._describe(gradients, parameters)
         gradients.collect(parameters, self._counted)
 
     def _counts(self, parameter: Any) -> bool:
@@ -198,15 +233,7 @@ class Unsharded(Wrapper):
         engine = self.engine
         if not getattr(parameter, "allreduce", True):  # An expert's.
             return dist.get_rank(engine.expert_data_parallel_group[parameter.group_name]) == 0
-        if getattr(parameter, "ds_pipe_replicated", False):
-            return False
-        is_split = any(
-            getattr(parameter, name, False) for name in ("model_parallel", "tensor_model_parallel")
-        )
-        slice_rank = getattr(engine.mpu, "get_slice_parallel_rank", None) or getattr(
-            engine.mpu, "get_tensor_model_parallel_rank", lambda: 0
-        )
-        return dist.get_rank(engine.seq_data_parallel_group) == 0 and (is_split or not slice_rank())
+        return dist.get_rank(engine.seq_data_parallel_group) == 0 and super()._counts(parameter)
 
 
 class ZeroNone(Unsharded):
