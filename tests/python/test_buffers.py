@@ -142,18 +142,29 @@ def test_a_buffer_that_is_set_later(declared):
 
 @on_devices
 @pytest.mark.parametrize(("dtype", "warnings"), [(torch.float16, 1), (torch.float32, 0)])
-def test_statistics_that_overflow_are_told_of_once(dtype, warnings, device):
+def test_statistics_follow_the_training_through_an_overflow(dtype, warnings, device):
     model = nn.Sequential(nn.BatchNorm1d(8, dtype=dtype), nn.Linear(8, 1).half()).to(device)
     scaler, optimizer = GradScaler(device, model=model), torch.optim.SGD(model[0].parameters(), 0)
     use_master_weights(optimizer, model)
-    with warnings_logged() as said:
-        for factor in (1, NAN, 1, 2000, 2000, 2000):
-            step_on(scaler, optimizer, model((inputs() * factor).to(device).half()).float().mean())
+    exact = nn.BatchNorm1d(8).to(device)
+
+    def train_at(factors):
+        for factor in factors:
+            x = (inputs() * torch.tensor([factor] + [1] * 7)).to(device).half()
+            step_on(scaler, optimizer, model(x).float().mean())
             scaler.synchronize()
+            if factor is not NAN:
+                exact(x.float())
+        expected = exact.running_var.clamp(max=torch.finfo(dtype).max)
+        torch.testing.assert_close(model[0].running_var.float(), expected, rtol=0.01, atol=0)
+
+    with warnings_logged() as said:
+        train_at([1, NAN, 1, 2000, 2000, NAN, 2000])
+        train_at([1] * 200)
     told = [line for line in said if "running statistic" in line]
     assert len(told) == warnings
     assert all('"0.running_var" did not stay finite in torch.float16' in line for line in told)
-    assert model[0].num_batches_tracked == (2 if warnings else 5)
+    assert model[0].num_batches_tracked == 205
 
 
 def test_a_model_that_is_converted_after_the_scaler_was_made():

@@ -16,10 +16,10 @@ SMALL = 1 << 16
 Slot = tuple[dict[str, torch.Tensor | None], str]  # A module's buffers, and a name among them.
 
 LOST = (
-    'the running statistic "%s" did not stay finite in %s, though the loss showed no fault. Such '
-    "a step's statistics are all taken back, so if this recurs they do not follow the training, "
-    "and evaluation is wrong. If it overflows, keep its module's buffers in fp32: call .float() "
-    "on that module before making the optimizer. This is said only once."
+    'the running statistic "%s" did not stay finite in %s, though the loss showed no fault. A '
+    "value that overflows fp16 is held at 65504, which evaluation then uses; to keep its true "
+    "value, call .float() on its module before making the optimizer. After any other Inf or NaN, "
+    "the step's statistics are all taken back. This is said only once."
 )
 
 
@@ -47,6 +47,11 @@ def _is_plain(buffer: torch.Tensor | None) -> bool:
     )
 
 
+def _may_be_true(flags: torch.Tensor) -> bool:
+    """Without a wait for the GPU."""
+    return flags.is_cuda or bool(flags.any())
+
+
 class _Group:
     """Buffers of one type and device, with flat copies, so that a few kernels serve them all."""
 
@@ -66,6 +71,21 @@ class _Group:
 
     def save(self) -> None:
         torch._foreach_copy_(self.saved_parts, self.buffers)
+
+    def read(self) -> torch.Tensor | None:
+        """Takes the current values, and tells which have ceased to be finite, if any can."""
+        torch._foreach_copy_(self.current_parts, self.buffers)
+        if not self.current.is_floating_point():
+            return None
+        return self.saved.isfinite() > self.current.isfinite()
+
+    def saturate(self, spoiled: torch.Tensor) -> torch.Tensor:
+        """Sound data can overflow fp16 at every step. Returns the values that stay spoiled."""
+        if self.current.dtype is not torch.float16:
+            return spoiled
+        limited = self.current.nan_to_num(nan=torch.nan)
+        torch.where(spoiled, limited, self.current, out=self.current)
+        return spoiled & limited.isnan()
 
     def note_lost(self, spoiled: torch.Tensor, bad_loss: torch.Tensor | None) -> None:
         self.lost |= spoiled if bad_loss is None else spoiled > bad_loss.to(spoiled.device)
@@ -105,7 +125,7 @@ class Buffers:
         elif self._in_step or id(module) in self._called:
             self._called.clear()
             self._follow_model()
-            self._save_unless([each.any() for each in self._read().values()], restore=False)
+            self._settle(None)
         self._called.add(id(module))
 
     def save(self) -> None:
@@ -119,31 +139,33 @@ class Buffers:
         self._in_step = False
         self._called.clear()
         bad_loss = None if loss is None else ~loss.isfinite().all()
-        spoiled = self._read()
-        faults = [each.any() for each in spoiled.values()]
-        self._save_unless(faults if bad_loss is None else [*faults, bad_loss], restore=True)
+        spoiled = self._settle(bad_loss)
         if not (self._warned or capturing()):
-            for (group, values), fault in zip(spoiled.items(), faults, strict=True):
-                if fault.is_cuda or fault:
-                    group.note_lost(values, bad_loss)
+            for group, values in spoiled.items():
+                group.note_lost(values, bad_loss)
             self._warn_of_lost()
         if self._find_changing():
             self._bind()
 
-    def _read(self) -> dict[_Group, torch.Tensor]:
-        """Takes the current values, and tells which have ceased to be finite."""
-        self._follow()
-        for group in self._groups:
-            torch._foreach_copy_(group.current_parts, group.buffers)
-        floats = (group for group in self._groups if group.current.is_floating_point())
-        return {group: group.saved.isfinite() > group.current.isfinite() for group in floats}
+    def _settle(self, bad_loss: torch.Tensor | None) -> dict[_Group, torch.Tensor]:
+        """Saves the current values if they and the loss are sound, or else restores the saved ones.
 
-    def _save_unless(self, faults: list[torch.Tensor], restore: bool) -> None:
-        for group in self._groups if faults else ():
-            bad = torch.stack([each.to(group.saved.device) for each in faults]).any()
-            torch.where(bad, group.saved, group.current, out=group.saved)
-            if restore and (bad.is_cuda or bad):
+        Returns the values that had ceased to be finite, in each group that may have some.
+        """
+        self._follow()
+        found = ((group, group.read()) for group in self._groups)
+        spoiled = {g: each for g, each in found if each is not None and _may_be_true(each)}
+        faults = [group.saturate(each).any() for group, each in spoiled.items()]
+        if bad_loss is not None and _may_be_true(bad_loss):
+            faults.append(bad_loss)
+        for group in self._groups:
+            if faults:
+                bad = torch.stack([each.to(group.saved.device) for each in faults]).any()
+                torch.where(bad, group.saved, group.current, out=group.saved)
                 torch._foreach_copy_(group.buffers, group.saved_parts)
+            else:
+                group.saved.copy_(group.current)
+        return spoiled
 
     def _warn_of_lost(self) -> None:
         """Only the warning itself waits for the device."""
