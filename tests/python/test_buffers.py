@@ -102,6 +102,49 @@ def test_what_the_user_changes_between_steps_stays():
     assert_same(statistics(model), before)
 
 
+@pytest.mark.parametrize("views", [1, 2])
+@pytest.mark.parametrize("middle", [batch_norm, Average])
+def test_a_change_after_a_pass_that_led_to_no_step_stays(middle, views):
+    model = network(middle)
+    scaler, optimizer = GradScaler("cpu", model=model), torch.optim.SGD(model.parameters(), 0.01)
+
+    def step(factor):
+        step_on(scaler, optimizer, sum(loss_of(model, factor=factor) for _ in range(views)))
+
+    step(1)
+    loss_of(model)
+    next(model.buffers()).fill_(3)
+    before = statistics(model)
+    step(NAN)
+    assert_same(statistics(model), before)
+
+
+def test_a_step_of_several_passes_is_taken_back_whole():
+    model = network(batch_norm)
+    scaler, optimizer = GradScaler("cpu", model=model), torch.optim.SGD(model.parameters(), 0.01)
+    step_on(scaler, optimizer, loss_of(model) + loss_of(model))
+    before = statistics(model)
+    step_on(scaler, optimizer, loss_of(model) + loss_of(model, factor=NAN))
+    assert_same(statistics(model), before)
+
+
+@pytest.mark.parametrize("with_gradients", [True, False])
+@pytest.mark.parametrize("then", ["evaluation", "training"])
+def test_a_bad_pass_that_leads_to_no_step_is_taken_back(then, with_gradients):
+    model, scaler, optimizer = started(batch_norm)
+    reference = copy.deepcopy(model)
+    with torch.set_grad_enabled(with_gradients):
+        loss_of(model, factor=NAN)
+    for each in (model, reference):
+        each.train(then == "training")
+    loss, _ = loss_of(model), loss_of(reference)
+    with warnings_logged() as said:
+        if then == "training":
+            step_on(scaler, optimizer, loss)
+    assert_same(statistics(model), statistics(reference))
+    assert not any("running statistic" in line for line in said)
+
+
 @pytest.mark.parametrize("first_pass_has_gradients", [True, False])
 def test_what_update_bn_leaves_stays(first_pass_has_gradients):
     model, scaler, optimizer = started(batch_norm)
@@ -115,7 +158,7 @@ def test_what_update_bn_leaves_stays(first_pass_has_gradients):
 
 
 @pytest.mark.parametrize(
-    ("first", "steps"), [(batch_norm, 0), (Average, 0), (batch_norm, 2), (nn.Identity, 1)]
+    ("first", "steps"), [(batch_norm, 0), (Average, 0), (batch_norm, 2), (nn.Identity, 0)]
 )
 def test_a_module_that_is_put_in_later(first, steps):
     model, scaler, optimizer = started(lambda: nn.Sequential(first()))
@@ -127,9 +170,20 @@ def test_a_module_that_is_put_in_later(first, steps):
     assert_same(statistics(model), before)
 
 
+def test_a_model_without_statistics_has_no_hooks_until_it_gets_some():
+    model, scaler, optimizer = started(lambda: nn.Sequential(nn.Identity()))
+    nn.CrossEntropyLoss(torch.ones(2))
+    assert not model._forward_pre_hooks
+    model.middle.insert(0, batch_norm())
+    before = statistics(model)
+    step_on(scaler, optimizer, loss_of(model, factor=NAN))
+    assert_same(statistics(model), before)
+
+
+@pytest.mark.parametrize("middle", [batch_norm, nn.Identity])
 @pytest.mark.parametrize("declared", [True, False])
-def test_a_buffer_that_is_set_later(declared):
-    model, scaler, optimizer = started(batch_norm)
+def test_a_buffer_that_is_set_later(declared, middle):
+    model, scaler, optimizer = started(middle)
     if declared:
         model.last.register_buffer("level", None)
         train(model, scaler, 1, optimizer=optimizer)
@@ -175,14 +229,28 @@ def test_a_model_that_is_converted_after_the_scaler_was_made():
     assert_same(statistics(model), before)
 
 
-def test_a_compiled_model():
+@pytest.mark.parametrize("middle", [batch_norm, lambda: Average(in_place=False)])
+@pytest.mark.parametrize("loads", [False, True])
+def test_a_compiled_model(middle, loads):
     model, scaler, optimizer = started(
-        batch_norm, wrap=lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)
+        middle, wrap=lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)
     )
+    if loads:
+        model._orig_mod.load_state_dict(network(middle).state_dict())
     before = statistics(model)
     step_on(scaler, optimizer, loss_of(model, factor=NAN))
     assert_same(statistics(model), before)
     torch.compiler.reset()
+
+
+def test_a_load_within_a_bad_step_does_not_keep_its_statistics():
+    model, scaler, optimizer = started(batch_norm)
+    before = statistics(model)
+    scaler.scale(loss_of(model, factor=NAN)).backward()
+    model.load_state_dict(model.state_dict())
+    scaler.step(optimizer)
+    scaler.update()
+    assert_same(statistics(model), before)
 
 
 def test_the_step_that_fails_leaves_them_too():

@@ -79,6 +79,12 @@ class _Group:
             return None
         return self.saved.isfinite() > self.current.isfinite()
 
+    def save_finite(self) -> None:
+        spoiled = self.read()
+        self.saved.copy_(
+            self.current if spoiled is None else self.saved.where(spoiled, self.current)
+        )
+
     def saturate(self, spoiled: torch.Tensor) -> torch.Tensor:
         """Sound data can overflow fp16 at every step. Returns the values that stay spoiled."""
         if self.current.dtype is not torch.float16:
@@ -103,42 +109,85 @@ class Buffers:
         self._addresses: list[int] = []
         self._layout: list[tuple[torch.Size, torch.dtype, torch.device]] = []
         self._groups: list[_Group] = []
-        self._in_step = False
-        self._called: set[int] = set()  # Without gradients, since the last save.
+        self._called: set[int] = set()  # In this pass.
+        self._has_gradients = False  # This pass, or one that it continues.
+        self._loss: torch.Tensor | None = None  # Zero, or NaN if one of this step was not finite.
+        self._has_repeated = False  # This step has called a module twice before its first loss.
+        self._habit = 0  # How many more steps have done so than not.
+        self._versions: list[int] = []  # At the last save, if that is the habit.
         self._warned = False
         self._bind()
 
     def __bool__(self) -> bool:
         return bool(self._slots)
 
-    def before_call(self, module: nn.Module) -> None:
-        """Of a module in training mode. Without any, the last step's end is the start.
+    def before_call(self, module: nn.Module, training: bool) -> None:
+        """Saves the statistics at the start of a step. Without a call, the last step's end is that.
 
-        A step starts at its first call with gradients. Passes without them may be a part of it or,
-        like `update_bn`, lie between steps. So what they leave stays, provided that it is finite.
+        Until a loss comes, a pass may lead to no step, like those of `update_bn`. So when the next
+        one begins, what it left stays if it is finite, and is taken back otherwise.
         """
-        if self._in_step:
+        again, with_gradients = id(module) in self._called, torch.is_grad_enabled()
+        if self._loss is not None or not (training or again):
             return
-        self._in_step = torch.is_grad_enabled()
         if not self._called:
             self.save()
-        elif self._in_step or id(module) in self._called:
-            self._called.clear()
-            self._follow_model()
-            self._settle(None)
-        self._called.add(id(module))
+        elif again and self._continues_step():
+            self._called = {id(module)}
+        elif again or (with_gradients and not self._has_gradients):
+            self.end_pass()
+        if training:
+            self._has_gradients |= with_gradients
+            self._called.add(id(module))
+
+    def _continues_step(self) -> bool:
+        """Where most steps make several passes, only a change from outside is worth a new save."""
+        self._has_repeated |= self._has_gradients
+        return self._has_gradients and self._habit > 0 and self._versions == self._read_versions()
+
+    def _read_versions(self) -> list[int]:
+        """PyTorch's norm layers update their floating-point buffers without a new version."""
+        buffers = (owner.get(name) for owner, name in self._guarded if self._habit > 0)
+        floats = (each for each in buffers if each is not None and each.is_floating_point())
+        return [n for b in floats for n in (id(b), 0 if b.is_inference() else b._version)]
+
+    def after_load(self) -> None:
+        """Compiled code calls no hook, so no other save may come before the next step."""
+        if self._loss is None and not self._called:
+            self._follow()
+            for group in self._groups:
+                group.save_finite()
+
+    def note_loss(self, loss: torch.Tensor) -> None:
+        if self._slots:
+            zero = getattr(loss, "_local_tensor", loss).detach().mul(0).sum()
+            self._loss = zero if self._loss is None else self._loss + zero.to(self._loss.device)
 
     def save(self) -> None:
         self._follow_model()
         self._follow()
         for group in self._groups:
             group.save()
+        self._versions = self._read_versions()
 
-    def end_step(self, loss: torch.Tensor | None) -> None:
-        """`loss` is one number, which is finite if the step's losses were."""
-        self._in_step = False
-        self._called.clear()
-        bad_loss = None if loss is None else ~loss.isfinite().all()
+    def restart(self) -> None:
+        self._called, self._has_gradients, self._loss = set(), False, None
+        self.save()
+
+    def end_pass(self) -> None:
+        """Of one that is no part of a step."""
+        self._called, self._has_gradients = set(), False
+        self._follow_model()
+        self._settle(None)
+        self._versions = self._read_versions()
+
+    def end_step(self, had_bad_loss: bool = False) -> None:
+        """`had_bad_loss` is for one that was not noted here, such as another rank's."""
+        loss = torch.tensor(torch.nan) if had_bad_loss else self._loss
+        self._habit += 1 if self._has_repeated else -1
+        self._called, self._has_gradients = set(), False
+        self._loss, self._has_repeated = None, False
+        bad_loss = None if loss is None else ~loss.isfinite()
         spoiled = self._settle(bad_loss)
         if not (self._warned or capturing()):
             for group, values in spoiled.items():

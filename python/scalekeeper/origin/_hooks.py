@@ -1,5 +1,6 @@
-"""Forward pre-hooks that neither keep their owner alive nor follow the model into its copies."""
+"""Hooks that neither keep their owner alive nor follow the model into its copies."""
 
+import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -12,18 +13,18 @@ Callback = Callable[[nn.Module, tuple[Any, ...], dict[str, Any]], None]
 
 
 class _Hook:
-    def __init__(self, method: Callback) -> None:
+    def __init__(self, method: Callable[..., None]) -> None:
         self.method = weakref.WeakMethod(method)
 
-    def __call__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    def __call__(self, *arguments: Any) -> None:
         # Compiled code leaves the hook out, and so needs no graph break for it.
         if not torch.compiler.is_compiling():
-            _call(self, module, args, kwargs)
+            _call(self, arguments)
 
 
-def _call(hook: _Hook, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def _call(hook: _Hook, arguments: tuple[Any, ...]) -> None:
     if (method := hook.method()) is not None:
-        method(module, args, kwargs)
+        method(*arguments)
 
 
 class _ReduceWithoutOurs:
@@ -43,19 +44,30 @@ def _is_scripted(module: nn.Module) -> bool:
 
 
 class Hooks:
-    def __init__(self, modules: Iterable[nn.Module], method: Callback) -> None:
+    def __init__(
+        self,
+        modules: Iterable[nn.Module],
+        before_call: Callback,
+        after_load: Callable[[nn.Module, Any], None] | None = None,
+    ) -> None:
         self.modules = {id(each): each for each in modules if not _is_scripted(each)}
         self._handles: list[Any] = []
-        self._hook = _Hook(method)
+        self._hook = _Hook(before_call)
+        self._load_hook = None if after_load is None else _Hook(after_load)
 
     def add(self) -> None:
         """They come first, and so see the arguments as the caller gave them."""
         self.remove()
         for module in self.modules.values():
-            table = module._forward_pre_hooks
-            vars(table)["__reduce_ex__"] = _ReduceWithoutOurs(table)
             handle = module.register_forward_pre_hook(self._hook, prepend=True, with_kwargs=True)
-            self._handles.append((table, handle))
+            self._keep(module._forward_pre_hooks, handle)
+            if self._load_hook is not None:
+                handle = module.register_load_state_dict_post_hook(self._load_hook)
+                self._keep(module._load_state_dict_post_hooks, handle)
+
+    def _keep(self, table: dict[int, Any], handle: Any) -> None:
+        vars(table)["__reduce_ex__"] = _ReduceWithoutOurs(table)
+        self._handles.append((table, handle))
 
     def remove(self) -> None:
         while self._handles:
@@ -64,3 +76,25 @@ class Hooks:
             if not any(isinstance(each, _Hook) for each in table.values()):
                 vars(table).pop("__reduce_ex__", None)
             self._handles.pop()
+
+
+_awaiting_buffers: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def await_buffers(owner: Any) -> None:
+    """Calls its `on_addition(module)` whenever any module is given a buffer or a child."""
+    _register_globally()
+    _awaiting_buffers.add(owner)
+
+
+@functools.cache
+def _register_globally() -> None:
+    """For good: a finalizer that removed a hook could do so while PyTorch iterates over them."""
+    nn.modules.module.register_module_buffer_registration_hook(_on_registration)
+    nn.modules.module.register_module_module_registration_hook(_on_registration)
+
+
+def _on_registration(parent: nn.Module, name: str, value: Any) -> None:
+    if not torch.compiler.is_compiling() and parent._buffers.get(name) is None:
+        for owner in list(_awaiting_buffers):
+            owner.on_addition(parent)

@@ -74,11 +74,15 @@ class Structure:
     def __init__(self, model: nn.Module) -> None:
         # TorchScript's tables are not dictionaries, and never change.
         modules = [each for each in model.modules() if isinstance(each._modules, dict)]
+        self._ids = set(map(id, modules))
         self._children = [each._modules for each in modules]
         self._former_children = [dict(each) for each in self._children]
         self._buffers = [each._buffers for each in modules]
         self._count = sum(map(len, self._buffers))
         self._unset = [(b, name) for b in self._buffers for name in b if b[name] is None]
+
+    def __contains__(self, module: nn.Module) -> bool:
+        return id(module) in self._ids
 
     def has_changed(self) -> bool:
         return (

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
+from torch.nn.modules.batchnorm import _NormBase
 
 from .. import _native
 from .._devices import capturing
@@ -18,7 +19,7 @@ from .._reporting import logger
 from ._buffers import Buffers
 from ._calls import Calls
 from ._fp32 import require_movable, resolve
-from ._hooks import Hooks
+from ._hooks import Hooks, await_buffers
 from ._live import LiveTrace
 from ._modules import Structure, entrances, require_module, unwrapped
 from ._origin import Origin
@@ -82,12 +83,11 @@ class ModelWatch:
         self._search = Search(model, self._run, replay or rescue, rescue)
         self._buffers, self._structure = Buffers(model), Structure(model)
         self._calls = Calls() if replay or rescue else None
-        self._hooks = Hooks(self._entrances(), self._on_call)
+        self._hooks = Hooks((), self._on_call)
         self._search_hooks = Hooks((), self._on_call)  # On every other module, while tracing.
         self._trace: LiveTrace | None = None
-        self._loss: torch.Tensor | None = (
-            None  # Zero, or NaN if a loss of this step was not finite.
-        )
+        self._is_closed = False
+        self._expects_buffers = False
         self._checked = False  # In this step.
         self._number = 0  # Of the last step that ended.
         self._failed_at: int | None = None
@@ -98,22 +98,33 @@ class ModelWatch:
         """From now on the engine keeps it, and closes it."""
         engine = self._engine
         engine.model_watch, engine.keeps_steps, engine.waits = self, True, self._rescues
-        self._hooks.add()
+        self._place_hooks()
 
-    def _entrances(self) -> list[nn.Module]:
-        return entrances(self._model) if self._buffers or self._calls else []
-
-    def _follow_model(self) -> None:
-        """Between steps, for modules that have been put into the model."""
-        if not self._structure.has_changed():
-            return
-        self._structure = Structure(self._model)
-        self._buffers.save()
-        hooks = Hooks(self._entrances(), self._on_call)
+    def _place_hooks(self) -> None:
+        """A model that has no statistics and is not replayed pays for no hook."""
+        needed = self._buffers or self._calls or self._expects_buffers
+        hooks = Hooks(entrances(self._model) if needed else [], self._on_call, self._on_load)
         if hooks.modules.keys() != self._hooks.modules.keys():
             self._hooks.remove()
             self._hooks = hooks
             hooks.add()
+        if not needed:
+            await_buffers(self)
+
+    def on_addition(self, parent: nn.Module) -> None:
+        """It may bring the model's first statistics, so the next step is watched from its start."""
+        # PyTorch announces a new norm layer's buffers, but not `Sequential.insert`.
+        concerns_us = parent in self._structure or isinstance(parent, _NormBase)
+        if concerns_us and not (self._hooks.modules or self._is_closed):
+            self._expects_buffers = True
+            self._place_hooks()
+
+    def _follow_model(self) -> None:
+        """Between steps, for modules that have been put into the model."""
+        if self._expects_buffers or self._structure.has_changed():
+            self._structure, self._expects_buffers = Structure(self._model), False
+            self._buffers.restart()
+            self._place_hooks()
 
     @property
     def origin(self) -> Origin | None:
@@ -132,8 +143,7 @@ class ModelWatch:
 
     def _note_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # In PyTorch 2.4, the wrapper of a compiled model is always `training`.
-        if self._buffers and unwrapped(module).training:
-            self._buffers.before_call(module)
+        self._buffers.before_call(module, unwrapped(module).training)
         if not torch.is_grad_enabled():
             if self._trace is not None and not unwrapped(self._model).training:
                 self._trace.note_evaluation()
@@ -145,13 +155,15 @@ class ModelWatch:
         if self._trace is not None:
             self._trace.start()
 
+    def _on_load(self, module: nn.Module, unmatched_keys: Any) -> None:
+        with _contained():
+            self._buffers.after_load()
+
     def note_loss(self, loss: torch.Tensor) -> None:
         if self._trace is not None:
             with _contained():
                 self._trace.note_loss(loss)
-        if self._buffers:
-            zero = getattr(loss, "_local_tensor", loss).detach().mul(0).sum()
-            self._loss = zero if self._loss is None else self._loss + zero.to(self._loss.device)
+        self._buffers.note_loss(loss)
 
     def begin_check(self) -> None:
         """Before anything touches the gradients."""
@@ -218,11 +230,9 @@ class ModelWatch:
         self._steps.pop(self._number - 2 * _native.LAG, None)
         self._checked = False
         if self._buffers:
-            loss, self._loss = self._loss, None
-            if any(each.step == self._number and _has_bad_loss(each) for each in self._heard):
-                loss = torch.tensor(math.nan)  # Perhaps another rank's.
+            bad = any(each.step == self._number and _has_bad_loss(each) for each in self._heard)
             with _contained():
-                self._buffers.end_step(loss)
+                self._buffers.end_step(bad)
 
     def _digest(self, last: int) -> None:
         """Up to the same step on all ranks, though a rank that read its scaler has heard more."""
@@ -271,11 +281,12 @@ class ModelWatch:
         self._steps.clear()
         self._number, self._failed_at, self._checked = self._engine.steps, None, False
         self._engine.waits = self._rescues
-        self._buffers.save()
+        self._buffers.restart()
 
     def close(self) -> None:
         self._stop_tracing()
         self._hooks.remove()
+        self._is_closed = True
 
 
 @contextlib.contextmanager
