@@ -1,5 +1,6 @@
 """What `GradScaler(model=...)` finds without being asked, and what it leaves alone."""
 
+import contextlib
 import copy
 import gc
 import json
@@ -14,6 +15,7 @@ from origin_models import (
     Loud,
     dispatch_modes,
     inputs,
+    linear,
     loss_of,
     masked_row,
     network,
@@ -322,3 +324,56 @@ def test_a_compiled_model_is_searched_and_is_compiled_again_afterwards(given):
 def test_replay_and_rescue_need_the_model(option):
     with pytest.raises(ValueError, match="model="):
         GradScaler("cpu", **{option: True})
+
+
+class Stepping(nn.Module):
+    """Its own code runs outside any call of it, as `training_step` does."""
+
+    def __init__(self, between=lambda x: x, frozen=nn.Identity, after=lambda x: x, body=plain):
+        super().__init__()
+        torch.manual_seed(0)
+        self.frozen = nn.Sequential(nn.Linear(8, 16), frozen())
+        self.body, self.between, self.after = body(), between, after
+
+    def loss(self, x):
+        with torch.autocast("cpu", torch.float16):
+            with torch.no_grad():
+                features = self.frozen(x)
+            return self.after(self.body(self.between(features))).float().square().mean()
+
+
+def said_in_training(model, factors, **options):
+    scaler = GradScaler("cpu", 1.0, max_scale=1.0, model=model, patience=8, **options)
+    optimizer = torch.optim.SGD(model.body.parameters(), 1e-6)
+    with warnings_logged() as said, contextlib.suppress(TrainingFailed):
+        for factor in factors:
+            step_on(scaler, optimizer, model.loss(inputs() * factor))
+    return " ".join(said)
+
+
+@pytest.mark.parametrize("options", [{}, {"replay": True}])
+@pytest.mark.parametrize(
+    ("parts", "place"),
+    [({"between": lambda x: x * 1e6}, "aten.mul"), ({"frozen": Loud}, '"frozen.1.up"')],
+)
+def test_what_the_models_own_code_made_is_not_taken_for_bad_data(parts, place, options):
+    said = said_in_training(Stepping(**parts), [1] * 20, **options)
+    assert "overflowed" in said and place in said
+    assert "An input already held" not in said
+    assert "rescue=True" not in said  # It repeats neither that code nor a call without gradients.
+
+
+def test_bad_data_is_still_told_there():
+    assert "An input already held" in said_in_training(Stepping(), [NAN] * 20)
+
+
+def test_a_rescue_is_announced_only_if_training_does_go_on():
+    def body():
+        return nn.Sequential(linear(100), linear(4000))
+
+    said = said_in_training(
+        Stepping(body=body, after=nn.functional.normalize), [1] * 20, rescue=True
+    )
+    assert said.count("Training goes on") == 1 and "training failed" not in said
+    said = said_in_training(Stepping(body=body, after=torch.Tensor.half), [1] * 20, rescue=True)
+    assert "Training goes on" not in said and "aten._to_copy" in said

@@ -12,6 +12,7 @@ from torch import nn
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from ._modules import REPLICATORS
+from ._places import in_method_of
 from ._state import RandomState
 from ._tensors import faults_in, measurable
 
@@ -30,11 +31,30 @@ def _copy(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.detach().clone().requires_grad_(tensor.requires_grad)
 
 
+def _holds_fault(values: list[Any]) -> bool:
+    found = (faults_in(each) for each in measurable(values))
+    return any(faults is not None and not faults.only_negative_inf for faults in found)
+
+
+class Data:
+    """The batch that the model's own code was given, as far as it is known."""
+
+    def __init__(self, batch: Any = None) -> None:
+        tensors = (each for each in tree_leaves(batch) if isinstance(each, torch.Tensor))
+        self._tensors = [(each, each._version) for each in tensors if not each.is_inference()]
+
+    def was_bad(self) -> bool:
+        return _holds_fault([each for each, version in self._tensors if each._version == version])
+
+
 class ModelCall:
     """The arguments are copied, since the model or the data loader may write to them."""
 
-    def __init__(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.called = module
+    def __init__(
+        self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], data: "Data | None"
+    ) -> None:
+        """`data` is what the arguments were made from, or None if they are the data themselves."""
+        self.called, self._data = module, data
         self._arguments = tree_map_only(torch.Tensor, _copy, (args, kwargs))
         self._random_state = RandomState()
         self._training = module.training
@@ -44,12 +64,13 @@ class ModelCall:
             if torch.is_autocast_enabled(device)
         }
 
-    def has_computed_input(self) -> bool:
-        return any(getattr(each, "requires_grad", False) for each in tree_leaves(self._arguments))
-
-    def has_bad_input(self) -> bool:
-        found = (faults_in(each) for each in measurable(tree_leaves(self._arguments)))
-        return any(faults is not None and not faults.only_negative_inf for faults in found)
+    def has_bad_data(self) -> bool:
+        """An Inf or NaN among the arguments may instead come from code that is not repeated."""
+        arguments = tree_leaves(self._arguments)
+        if self._data is not None:
+            return self._data.was_bad()
+        is_computed = any(getattr(each, "requires_grad", False) for each in arguments)
+        return not is_computed and _holds_fault(arguments)
 
     def repeat(self) -> Any:
         module = _for_replay(self.called)
@@ -67,7 +88,7 @@ class ModelCall:
             return module(*args, **kwargs)
 
 
-def _callers(module: nn.Module, members: Container[int]) -> tuple[set[int], bool]:
+def callers(module: nn.Module | None, members: Container[int]) -> tuple[set[int], bool]:
     """The other members that are being called, and whether one's replay would repeat this call.
 
     A wrapper's would not. Nor would that of a module whose call was redirected from `forward`, as
@@ -89,7 +110,10 @@ def _callers(module: nn.Module, members: Container[int]) -> tuple[set[int], bool
 
 
 class Calls:
-    def __init__(self) -> None:
+    def __init__(self, model: nn.Module) -> None:
+        self.batch: Data | None = None  # While a framework runs the model's own code on one.
+        self.has_begun = False  # A module has been called since the last loss.
+        self._model = model
         self._calls: deque[ModelCall] = deque(maxlen=MAX_CALLS)
 
     def note(
@@ -100,14 +124,19 @@ class Calls:
         members: Container[int],
     ) -> None:
         """From a hook that all of `members` have."""
-        called, covered = _callers(module, members)
+        called, covered = callers(module, members)
         if covered:
             return
+        data = self.batch
         if self._calls and id(self._calls[-1].called) in called:
-            self._calls.pop()
-        self._calls.append(ModelCall(module, args, kwargs))
+            data = self._calls.pop()._data
+        elif data is None and self.has_begun and in_method_of(self._model):
+            data = Data()
+        self.has_begun = True
+        self._calls.append(ModelCall(module, args, kwargs, data))
 
     def take(self) -> list[ModelCall]:
         calls = list(self._calls)
         self._calls.clear()
+        self.has_begun = False
         return calls

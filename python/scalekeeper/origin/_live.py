@@ -34,6 +34,10 @@ class LiveTrace:
             self._started = True
             self._tracer.start()
 
+    def note_call(self, module: nn.Module) -> None:
+        self._tracer.note_call(module)
+        self.start()
+
     def note_evaluation(self) -> None:
         """Training may be over, and must not leave the model uncompiled."""
         if not self._started:

@@ -36,6 +36,7 @@ class Origin:
     tensor: str = ""
     dtype: str = "fp16"
     rescue: Rescue = field(default="unavailable", repr=False, compare=False)
+    replayable: bool = field(default=True, repr=False, compare=False)
 
     def native(self) -> "_native.Origin":
         native = _native.Origin()

@@ -4,13 +4,14 @@ import functools
 import inspect
 import os
 import sys
+import traceback
 from types import CodeType, FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
-from ._modules import names_by_id
+from ._modules import names_by_id, unwrapped
 from ._origin import Phase
 
 LIBRARIES = (
@@ -45,6 +46,18 @@ def _is_mode(code: CodeType) -> bool:
 def _methods_of(kind: type) -> list[CodeType]:
     functions = [inspect.unwrap(each) for each in vars(kind).values() if inspect.isfunction(each)]
     return [each.__code__ for each in functions if inspect.isfunction(each)]
+
+
+@functools.lru_cache(maxsize=64)
+def _own_methods(kind: type) -> frozenset[CodeType]:
+    bases = (base for base in kind.__mro__ if base not in nn.Module.__mro__)
+    return frozenset(code for base in bases for code in _methods_of(base))
+
+
+def in_method_of(model: nn.Module) -> bool:
+    """Such as its `forward`, or Lightning's `training_step`."""
+    methods = _own_methods(type(unwrapped(model)))
+    return any(frame.f_code in methods for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
 def in_backward() -> bool:

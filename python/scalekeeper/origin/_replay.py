@@ -45,8 +45,7 @@ class Replay:
             completed &= tracer.error is None
             if taint is None or taint.origin is None:
                 continue
-            # What an earlier call returned is not computed anew, and tells nothing here.
-            if not (taint.origin.kind == "input" and call.has_computed_input()):
+            if taint.origin.kind != "input" or call.has_bad_data():
                 faulty.append((call, taint._replace(origin=with_rank(taint.origin))))
         if self._first and completed and not communicated:
             self._calls = [call for call, _ in faulty]  # A rescue need not repeat the others.

@@ -16,9 +16,10 @@ MAX_REPLAYS = 512
 
 
 def is_curable(origin: Origin) -> bool:
-    """Whether it is an overflow that fp32 holds, in a module that could be moved."""
+    """Whether it is an overflow that fp32 holds, in a module that could be replayed and moved."""
     overflow = origin.kind == "overflow" and origin.phase == "forward" and origin.dtype == "fp16"
-    return overflow and origin.in_model and (origin.magnitude or 0) <= torch.finfo().max
+    reached = origin.in_model and origin.replayable
+    return overflow and reached and (origin.magnitude or 0) <= torch.finfo().max
 
 
 def merged(regions: list[str], more: list[str]) -> list[str]:

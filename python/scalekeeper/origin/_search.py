@@ -53,6 +53,7 @@ class Search:
         self.fp32_modules: list[str] = []
         self._model, self._run = model, run
         self._replays, self._rescues = replays, rescues
+        self._announcements: list[str] = []  # Of rescues, until a step shows that they hold.
         self.reset()
 
     def reset(self) -> None:
@@ -70,6 +71,8 @@ class Search:
         """It was applied, or was a routine overflow."""
         if applied:
             self._schedule.streak, self.origin = 0, None
+            while self._announcements:
+                self._run.tell(self._announcements.pop(0), None)
         self._count(number, step)
 
     def hear_of_incurable_skip(self, number: int, step: Step) -> None:
@@ -109,7 +112,7 @@ class Search:
         latest = self._schedule.latest
         if not (self._rescues and latest is not None and latest.kind == "input"):
             return False
-        return not any(self._run.peers().gather(any(call.has_bad_input() for call in step.calls)))
+        return not any(self._run.peers().gather(any(call.has_bad_data() for call in step.calls)))
 
     def _examine(
         self, step: Step, replays: bool
@@ -132,8 +135,8 @@ class Search:
         self.origin, self._steps_left = None, 0
         self._schedule.resume()
         self._run.tell(None, _line_of(origin, number))
-        message = _native.rescue_message(number, origin.native(), regions)
-        self._run.tell(message, {"rescue": regions, "at_step": number})
+        self._run.tell(None, {"rescue": regions, "at_step": number})
+        self._announcements.append(_native.rescue_message(number, origin.native(), regions))
         return True
 
     def keep(self, regions: list[str]) -> None:

@@ -17,6 +17,7 @@ from torch.utils import _python_dispatch as dispatch
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from .._devices import capturing
+from ._calls import callers
 from ._modules import join
 from ._operations import Call, Traits, outputs_of, traits_of
 from ._origin import Kind, Origin
@@ -42,6 +43,7 @@ class Tracer(dispatch.TorchDispatchMode):
         """A pass `on_trial` is none of the user's own: its writes to weights can be undone."""
         super().__init__()  # type: ignore[no-untyped-call]
         self.communicated = False
+        self._in_call_without_gradients = False  # An outermost one, which no replay would repeat.
         self.error: Exception | None = None  # After one, nothing more is measured.
         self.latest_in_backward: Taint | None = None
         self._first_sent: Taint | None = None  # In a reduction of gradients.
@@ -272,6 +274,7 @@ class Tracer(dispatch.TorchDispatchMode):
             magnitude=magnitude,
             in_model=place.module is not None,
             dtype=DTYPE_NAMES.get(dtype, "fp32"),
+            replayable=self._on_trial or in_backward() or self._is_in_kept_call(),
         )
         outside = place.module is None and phase == "forward"
         makers = ((self._makers or {}).get(storage_id(each)) for each in inputs)
@@ -282,6 +285,13 @@ class Tracer(dispatch.TorchDispatchMode):
             from_data=outside and not any(each.requires_grad for each in inputs),
             feeders=tuple(names[id(maker)] for maker in makers if maker is not None),
         )
+
+    def note_call(self, module: nn.Module) -> None:
+        if not callers(module, self._places.names)[1]:
+            self._in_call_without_gradients = not torch.is_grad_enabled()
+
+    def _is_in_kept_call(self) -> bool:
+        return callers(None, self._places.names)[1] and not self._in_call_without_gradients
 
     def _weights_of(self, module: nn.Module | None) -> list[tuple[int, str]]:
         """The storages and names of its own parameters and buffers."""

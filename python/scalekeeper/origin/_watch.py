@@ -17,14 +17,14 @@ from .. import _native
 from .._devices import capturing
 from .._reporting import logger
 from ._buffers import Buffers
-from ._calls import Calls
+from ._calls import Calls, callers
 from ._fp32 import require_movable, resolve
 from ._hooks import Hooks, await_buffers
 from ._live import LiveTrace
 from ._modules import Structure, entrances, require_module, unwrapped
 from ._origin import Origin
 from ._peers import Peers
-from ._places import in_backward
+from ._places import in_backward, in_method_of
 from ._search import Search, Step
 from ._trial import in_trial
 
@@ -82,7 +82,7 @@ class ModelWatch:
         self._run = _Run(self._engine, repair)
         self._search = Search(model, self._run, replay or rescue, rescue)
         self._buffers, self._structure = Buffers(model), Structure(model)
-        self._calls = Calls() if replay or rescue else None
+        self._calls = Calls(model) if replay or rescue else None
         self._hooks = Hooks((), self._on_call)
         self._search_hooks = Hooks((), self._on_call)  # On every other module, while tracing.
         self._trace: LiveTrace | None = None
@@ -144,16 +144,23 @@ class ModelWatch:
     def _note_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         # In PyTorch 2.4, the wrapper of a compiled model is always `training`.
         self._buffers.before_call(module, unwrapped(module).training)
-        if not torch.is_grad_enabled():
-            if self._trace is not None and not unwrapped(self._model).training:
-                self._trace.note_evaluation()
+        if self._calls is None and self._trace is None:
             return
         members = ChainMap(self._hooks.modules, self._search_hooks.modules)
-        # A copy of the module, such as a replica, may share its hooks.
-        if self._calls is not None and id(module) in members and not capturing():
-            self._calls.note(module, args, kwargs, members)
+        if torch.is_grad_enabled():
+            # A copy of the module, such as a replica, may share its hooks.
+            if self._calls is not None and id(module) in members and not capturing():
+                self._calls.note(module, args, kwargs, members)
+        elif not unwrapped(self._model).training:
+            if self._trace is not None:
+                self._trace.note_evaluation()
+            return
+        elif callers(module, members)[1] or not in_method_of(self._model):
+            return
+        elif self._calls is not None:  # The model's own code is running a frozen part.
+            self._calls.has_begun = True
         if self._trace is not None:
-            self._trace.start()
+            self._trace.note_call(module)
 
     def _on_load(self, module: nn.Module, unmatched_keys: Any) -> None:
         with _contained():
@@ -163,6 +170,8 @@ class ModelWatch:
         if self._trace is not None:
             with _contained():
                 self._trace.note_loss(loss)
+        if self._calls is not None:
+            self._calls.has_begun = False
         self._buffers.note_loss(loss)
 
     def begin_check(self) -> None:
