@@ -15,6 +15,7 @@ from framework_runs import (
     lightning_trainer_for,
     module_for,
 )
+from helpers import warnings_logged
 from torch.utils.data import DataLoader
 
 each_precision = pytest.mark.parametrize("precision", ["fp16", "bf16", "half"])
@@ -118,6 +119,56 @@ def test_weight_averaging_renews_the_statistics_and_takes_no_step(precision, tmp
     assert trainer.current_epoch == 3
     assert len(job.record()) == 2 * len(job.data())
     assert all(map(torch.equal, module.parameters(), averaging._average_model.parameters()))
+
+
+def module_with_statistics(job, leaves_out=False):
+    module = module_for(job)
+    module.norm = torch.nn.BatchNorm1d(12, affine=False)
+
+    def training_step(batch):
+        loss = module.model(module.norm(batch["x"]) + module.norm(batch["x"]))["loss"]
+        return None if leaves_out and loss.isnan() else loss
+
+    module.training_step = training_step
+    return module
+
+
+@pytest.mark.parametrize("bad", [0, 30, 63])
+def test_weight_averaging_keeps_a_bad_batch_out_of_the_statistics(bad, tmp_path):
+    job = Job(tmp_path, "fp32", bad=[bad])
+    averaging = lightning.pytorch.callbacks.StochasticWeightAveraging(0.01, swa_epoch_start=1)
+    fit(
+        job,
+        module := module_with_statistics(job),
+        callbacks=[averaging],
+        max_epochs=1,
+        max_steps=-1,
+    )
+    good = torch.stack([each["x"] for n, each in enumerate(job.data()) if n != bad])
+    torch.testing.assert_close(module.norm.running_mean, good.mean((0, 2)))
+
+
+def test_a_bad_batch_that_is_left_out_does_not_reach_the_statistics(tmp_path):
+    job = Job(tmp_path, "fp32", bad=[5, 11])
+    fit(job, module := module_with_statistics(job, leaves_out=True))
+    assert module.norm.running_mean.isfinite().all() and module.norm.num_batches_tracked == 20
+
+
+@pytest.mark.parametrize("options", [{}, {"replay": True}])
+def test_a_fault_in_training_step_is_not_taken_for_bad_data(options, tmp_path):
+    class Dividing(lightning.LightningModule):
+        def training_step(self, batch):
+            return self.model(batch["x"] / 0)["loss"]
+
+        def configure_optimizers(self):
+            return job.optimizer(self)
+
+    job, module = Job(tmp_path, options={"patience": 8, **options}), Dividing()
+    module.model = job.model
+    with warnings_logged() as said, pytest.raises(scalekeeper.TrainingFailed) as caught:
+        fit(job, module)
+    assert (caught.value.origin.kind, caught.value.origin.operation) == ("invalid", "aten.div")
+    assert not any("An input already held" in line for line in said)
 
 
 def test_a_trainer_can_be_pickled_to_spawn_its_ranks(tmp_path):

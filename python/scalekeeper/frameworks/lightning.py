@@ -1,6 +1,6 @@
 """Lightning's Trainer, from `lightning.pytorch` or `pytorch_lightning`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -31,6 +31,7 @@ class TrainerHandle(StrategyHandle):
         if not self._claim(trainer):
             return
         wrap(precision, pre_backward=self._pre_backward)
+        wrap(strategy, training_step=self._training_step)
         wrap(trainer._logger_connector, log_metrics=self._log_metrics)
         if self._is_deepspeed:
             wrap(strategy, init_deepspeed=self._init_deepspeed)
@@ -62,6 +63,17 @@ class TrainerHandle(StrategyHandle):
             self._scaler.serve([strategy.model], strategy.optimizers)
 
     # The step.
+
+    def _training_step(self, stock: Method, batch: Any, *args: Any, **kwargs: Any) -> Any:
+        if (watch := self._source._engine.model_watch) is None:
+            return stock(batch, *args, **kwargs)
+        with watch.running_on(batch):
+            output = stock(batch, *args, **kwargs)
+        trainer = self._trainer
+        is_left_out = output is None and trainer.lightning_module.automatic_optimization
+        if is_left_out or trainer.fit_loop._skip_backward:
+            watch.leave_out_batch(output.get("loss") if isinstance(output, Mapping) else output)
+        return output
 
     def _pre_backward(self, stock: Method, tensor: torch.Tensor, module: Any) -> Any:
         is_divided = module.automatic_optimization

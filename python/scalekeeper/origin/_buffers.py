@@ -47,6 +47,10 @@ def _is_plain(buffer: torch.Tensor | None) -> bool:
     )
 
 
+def _zero_if_finite(loss: torch.Tensor) -> torch.Tensor:
+    return getattr(loss, "_local_tensor", loss).detach().mul(0).sum()
+
+
 def _may_be_true(flags: torch.Tensor) -> bool:
     """Without a wait for the GPU."""
     return flags.is_cuda or bool(flags.any())
@@ -121,7 +125,7 @@ class Buffers:
     def __bool__(self) -> bool:
         return bool(self._slots)
 
-    def before_call(self, module: nn.Module, training: bool) -> None:
+    def before_call(self, module: object, training: bool) -> None:
         """Saves the statistics at the start of a step. Without a call, the last step's end is that.
 
         Until a loss comes, a pass may lead to no step, like those of `update_bn`. So when the next
@@ -160,7 +164,7 @@ class Buffers:
 
     def note_loss(self, loss: torch.Tensor) -> None:
         if self._slots:
-            zero = getattr(loss, "_local_tensor", loss).detach().mul(0).sum()
+            zero = _zero_if_finite(loss)
             self._loss = zero if self._loss is None else self._loss + zero.to(self._loss.device)
 
     def save(self) -> None:
@@ -174,11 +178,11 @@ class Buffers:
         self._called, self._has_gradients, self._loss = set(), False, None
         self.save()
 
-    def end_pass(self) -> None:
+    def end_pass(self, loss: torch.Tensor | None = None) -> None:
         """Of one that is no part of a step."""
         self._called, self._has_gradients = set(), False
         self._follow_model()
-        self._settle(None)
+        self._settle(None if loss is None else ~_zero_if_finite(loss).isfinite())
         self._versions = self._read_versions()
 
     def end_step(self, had_bad_loss: bool = False) -> None:

@@ -43,6 +43,9 @@ class Data:
         tensors = (each for each in tree_leaves(batch) if isinstance(each, torch.Tensor))
         self._tensors = [(each, each._version) for each in tensors if not each.is_inference()]
 
+    def __bool__(self) -> bool:
+        return bool(self._tensors)
+
     def was_bad(self) -> bool:
         return _holds_fault([each for each, version in self._tensors if each._version == version])
 

@@ -17,7 +17,7 @@ from .. import _native
 from .._devices import capturing
 from .._reporting import logger
 from ._buffers import Buffers
-from ._calls import Calls, callers
+from ._calls import Calls, Data, callers
 from ._fp32 import require_movable, resolve
 from ._hooks import Hooks, await_buffers
 from ._live import LiveTrace
@@ -161,6 +161,30 @@ class ModelWatch:
             self._calls.has_begun = True
         if self._trace is not None:
             self._trace.note_call(module)
+
+    @contextlib.contextmanager
+    def running_on(self, batch: Any) -> Iterator[None]:
+        """For a framework that runs the model's own code without calling the model."""
+        with _contained():
+            if self._buffers:
+                self._buffers.before_call(self, training=True)
+            if self._calls is not None:
+                self._calls.batch = Data(batch) or None
+            if self._trace is not None:
+                self._trace.start()
+        try:
+            yield
+        finally:
+            if self._calls is not None:
+                self._calls.batch = None
+
+    def leave_out_batch(self, loss: torch.Tensor | None) -> None:
+        """No backward pass will follow the latest forward pass."""
+        self._stop_tracing()
+        if self._calls is not None:
+            self._calls.take()
+        with _contained():
+            self._buffers.end_pass(loss)
 
     def _on_load(self, module: nn.Module, unmatched_keys: Any) -> None:
         with _contained():
