@@ -19,8 +19,12 @@ def as_list(parameters: Parameters) -> list[torch.Tensor]:
     return [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
 
 
+def stage_of(scaler: GradScaler, optimizer: Optimizer) -> Stage:
+    return scaler._leftovers.stage(scaler._track(optimizer))
+
+
 def is_unchecked(scaler: GradScaler, optimizer: Optimizer) -> bool:
-    return scaler._leftovers.stage(scaler._track(optimizer)) is Stage.ready
+    return stage_of(scaler, optimizer) is Stage.ready
 
 
 @never_compiled
@@ -83,7 +87,8 @@ def _check_and_clip(
     limit = min(max_norm, scaler._settings["max_norm"] or math.inf)
     our_hooks = masters_of(optimizer) is not None
     hooks = len(getattr(optimizer, "_optimizer_step_pre_hooks", ())) - our_hooks
-    must_write = must_write or hooks > 0 or bool(_global_optimizer_pre_hooks)
+    homes = (getattr(hook, "__module__", "") for hook in _global_optimizer_pre_hooks.values())
+    must_write = must_write or hooks > 0 or any(not h.startswith("scalekeeper.") for h in homes)
     tracked = scaler._unscale(optimizer, must_write, max_norm=limit if limit < math.inf else None)
     if scaler._engine.stage(tracked.number) is Stage.ready:  # No rank has a gradient.
         return torch.zeros((), device=tracked.parameters[0].device)

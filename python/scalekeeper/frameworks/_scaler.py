@@ -1,7 +1,9 @@
 """A GradScaler that is made before its model, precision and optimizers are known."""
 
+import contextlib
 import inspect
 import weakref
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -14,6 +16,8 @@ from .._optimizer import Stamp, TrackedOptimizer
 from .._settings import GROWTH_DEFAULTS
 from ..masters import leaves_of, use_master_weights
 from ._clipping import is_unchecked
+from ._models import Models, find_unprepared, others_than, trained_among
+from ._stray_steps import StraySteps
 
 NEED_MODEL = ("model", "replay", "rescue")
 NEED_SCALE = ("init_scale", "min_scale", "max_scale", "hysteresis", *GROWTH_DEFAULTS)
@@ -38,10 +42,10 @@ def settings_of(stock: Any) -> dict[str, Any]:
     return {key: value for key, value in found.items() if value != defaults[key]}
 
 
-def _computes_in_fp16(model: nn.Module | None, optimizers: list[Optimizer]) -> bool:
+def _computes_in_fp16(models: list[nn.Module], optimizers: list[Optimizer]) -> bool:
     parameters = [leaf for optimizer in optimizers for leaf in leaves_of(optimizer)]
     types = {parameter.dtype for parameter in parameters}
-    for module in () if model is None else model.modules():
+    for module in Models(models).modules():
         types.update(parameter.dtype for parameter in module.parameters(recurse=False))
         if hasattr(type(module), "_get_fsdp_state"):
             types.add(module._get_fsdp_state()._mp_policy.param_dtype)  # type: ignore[operator]
@@ -71,8 +75,10 @@ class AttachedScaler(GradScaler):
         self.has_new_step = False
         self._loss_sum: torch.Tensor | None = None
         self.optimizers: list[Optimizer] = []
-        self._models: list[nn.Module] = []
+        self._models: list[nn.Module] = []  # Those that the optimizers train.
+        self._others: list[nn.Module] = []
         self._modules = weakref.WeakSet[nn.Module]()  # Those that the state has been learnt on.
+        self._stray_steps = StraySteps(self)
         self._stamps: dict[Optimizer, Stamp] = {}
         self.fsdp_modules: list[Any] = []  # Those of FSDP1, outermost first.
 
@@ -99,19 +105,23 @@ class AttachedScaler(GradScaler):
         """Takes up what the framework has prepared so far, which may be the same as before."""
         for optimizer in optimizers:
             _require_servable(optimizer)
-        trained = {id(leaf) for optimizer in optimizers for leaf in leaves_of(optimizer)}
-        models = [each for each in models if not trained.isdisjoint(map(id, each.parameters()))]
-        if not models and self._given.get("model") is not None:
-            models = [self._given["model"]]
-        inner = {module for each in models for module in each.modules() if module is not each}
-        models = [each for each in dict.fromkeys(models) if each not in inner]
-        if models == self._models and optimizers == self.optimizers:
+        trained = trained_among(models, optimizers)
+        if not trained:
+            given = self._given.get("model")
+            trained = find_unprepared([], optimizers) if given is None else [given]
+        is_same = trained == self._models and optimizers == self.optimizers
+        if is_same and self._has_scaled:  # Training has begun, and this is for evaluation.
             return
-        model = nn.ModuleList(models) if len(models) > 1 else next(iter(models), None)
-        scales = self.framework_scales or _computes_in_fp16(model, optimizers)
-        if models != self._models or not self.optimizers or scales != self._engine.scaled:
+        others = others_than(trained, models, optimizers)
+        if is_same and others == self._others:
+            return
+        is_one = len(trained) <= 1 and not others
+        model = next(iter(trained), None) if is_one else Models(trained, others)
+        scales = self.framework_scales or _computes_in_fp16(trained, optimizers)
+        has_changed = (trained, others, scales) != (self._models, self._others, self._engine.scaled)
+        if has_changed or not self.optimizers:
             self._set_up_again(model, scales, **facts)
-        self._models, self.optimizers = models, list(optimizers)
+        self._models, self._others, self.optimizers = trained, others, list(optimizers)
         for optimizer in optimizers:
             self._give_masters(optimizer)
 
@@ -125,12 +135,12 @@ class AttachedScaler(GradScaler):
                 "fp32, and turn on mixed precision"
             )
         owners = [m for m in self._models if not halves.isdisjoint(map(id, m.parameters()))]
-        use_master_weights(optimizer, owners[0] if len(owners) == 1 else nn.ModuleList(owners))
+        use_master_weights(optimizer, owners[0] if len(owners) == 1 else Models(owners))
 
     def release(self, keep_state: bool = True) -> None:
         """Lets go of the models and optimizers, so that their memory can be freed."""
         self._set_up_again(None, self._engine.scaled)
-        self._models, self.optimizers, self._stamps = [], [], {}
+        self._models, self._others, self.optimizers, self._stamps = [], [], [], {}
         if not keep_state:
             self._start(self.framework_scales)
             self._set_up(None, self.framework_scales)
@@ -149,6 +159,15 @@ class AttachedScaler(GradScaler):
                 "replay=True and rescue=True need the model, but the framework has been given "
                 "none with the optimizer's parameters; pass it to prepare() or setup()"
             )
+
+    @contextlib.contextmanager
+    def backward_pass(self) -> Iterator[None]:
+        self._stray_steps.begin_backward()
+        try:
+            yield
+        finally:
+            self._stray_steps.in_backward = False
+        self.after_backward()
 
     @never_compiled
     def after_backward(self) -> None:
@@ -195,15 +214,20 @@ class AttachedScaler(GradScaler):
                 "the optimizer was given a closure, whose gradients cannot be checked; run the "
                 "backward pass first, and then call step()"
             )
-        # Without a scaler, a framework lets an optimizer that has no gradients take its turn.
-        if not self.framework_scales and not self.has_gradients(optimizer):
-            return optimizer.step(*args, **kwargs)
-        return super().step(optimizer, *args, **kwargs)
+        try:
+            StraySteps.by_a_scaler = True
+            # Without a scaler, a framework lets an optimizer that has no gradients take its turn.
+            if not self.framework_scales and not self.has_gradients(optimizer):
+                return optimizer.step(*args, **kwargs)
+            return super().step(optimizer, *args, **kwargs)
+        finally:
+            StraySteps.by_a_scaler = False
 
     def update(self, new_scale: float | torch.Tensor | None = None) -> None:
         self.has_new_step = True
         self._stamps.clear()
-        super().update(new_scale)
+        if self._engine.in_step or new_scale is not None:  # A stray step has made its own update.
+            super().update(new_scale)
 
     # Checkpoints.
 

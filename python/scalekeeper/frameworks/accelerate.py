@@ -183,10 +183,10 @@ class AcceleratorHandle(Handle):
         accelerator = self._accelerator
         kept, accelerator.scaler = accelerator.scaler, self._scaler
         try:
-            stock(*args, **kwargs)
+            with self._scaler.backward_pass():
+                stock(*args, **kwargs)
         finally:
             accelerator.scaler = kept
-        self._scaler.after_backward()
 
     def _log(self, stock: Method, values: dict[str, Any], *args: Any, **kwargs: Any) -> None:
         is_logged = self._accelerator.trackers and self._accelerator.is_main_process

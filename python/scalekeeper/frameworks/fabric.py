@@ -74,8 +74,8 @@ class FabricHandle(StrategyHandle):
 
     def _backward(self, stock: Method, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> None:
         self._expect_loss(1)
-        stock(self._scaled(tensor), *args, **kwargs)
-        self._scaler.after_backward()
+        with self._scaler.backward_pass():
+            stock(self._scaled(tensor), *args, **kwargs)
 
     def _unscale(self, _: Method, optimizer: Optimizer) -> None:
         self.unscale_(optimizer)

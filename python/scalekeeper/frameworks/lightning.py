@@ -87,11 +87,11 @@ class TrainerHandle(StrategyHandle):
         try:
             for parameter in frozen:
                 parameter.requires_grad_(False)
-            stock(*args, **kwargs)
+            with self._scaler.backward_pass():
+                stock(*args, **kwargs)
         finally:
             for parameter in frozen:
                 parameter.requires_grad_(True)
-        self._scaler.after_backward()
 
     def _toggled_off(self) -> list[torch.Tensor]:
         """The fp16 parameters whose master weights `toggle_optimizer` has frozen in their place."""

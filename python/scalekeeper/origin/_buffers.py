@@ -37,6 +37,10 @@ def _slots_of(model: nn.Module) -> list[Slot]:
     return slots
 
 
+def has_statistics(model: nn.Module) -> bool:
+    return bool(_slots_of(model))
+
+
 def _is_plain(buffer: torch.Tensor | None) -> bool:
     return (
         type(buffer) in PLAIN

@@ -9,6 +9,7 @@ from torch import nn
 # The attributes under which torch.compile, checkpoint_wrapper and FSDP hold what they wrap.
 WRAPPED = ("_orig_mod", "_checkpoint_wrapped_module", "_fsdp_wrapped_module")
 REPLICATORS = (nn.parallel.DistributedDataParallel, nn.DataParallel)
+CONTAINERS = (nn.ModuleList, nn.ModuleDict)
 
 
 def require_module(model: object) -> None:
@@ -58,10 +59,12 @@ def entrances(model: nn.Module) -> list[nn.Module]:
     found = [model]
     while (inner := inside_wrapper(found[-1])) is not None:
         found.append(inner)
+    if isinstance(found[-1], CONTAINERS):  # Each child is a model of its own.
+        return found + [each for child in found[-1].children() for each in entrances(child)]
     pending = list(found[-1].children())
     while pending:
         child = pending.pop()
-        if isinstance(child, nn.ModuleList | nn.ModuleDict):
+        if isinstance(child, CONTAINERS):
             pending.extend(child.children())
         else:
             found.append(child)

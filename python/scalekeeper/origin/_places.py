@@ -56,7 +56,8 @@ def _own_methods(kind: type) -> frozenset[CodeType]:
 
 def in_method_of(model: nn.Module) -> bool:
     """Such as its `forward`, or Lightning's `training_step`."""
-    methods = _own_methods(type(unwrapped(model)))
+    kind: type = type(unwrapped(model))
+    methods = _own_methods(kind)
     return any(frame.f_code in methods for frame, _ in traceback.walk_stack(sys._getframe()))
 
 
