@@ -3,7 +3,8 @@
 import pytest
 import scalekeeper
 import torch
-from framework_runs import RUNS, Job, assert_trained_as_in_fp32, run
+from framework_job import Job, assert_trained_as_in_fp32
+from framework_runs import RUNS, run
 from helpers import NAN
 
 each_framework = pytest.mark.parametrize("framework", RUNS)

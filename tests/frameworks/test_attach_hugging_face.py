@@ -7,16 +7,10 @@ import pytest
 import scalekeeper
 import torch
 import transformers
-from framework_runs import (
-    Job,
-    Regression,
-    accelerator_for,
-    assert_trained_as_in_fp32,
-    in_plain_fp32,
-    run,
-    trainer_for,
-)
+from framework_job import Job, Regression, assert_trained_as_in_fp32, in_plain_fp32
+from framework_runs import run
 from helpers import NAN
+from hugging_face_runs import accelerator_for, trainer_for
 from torch.nn.utils import get_total_norm
 
 each_precision = pytest.mark.parametrize("precision", ["fp16", "bf16"])

@@ -7,15 +7,9 @@ import pytest
 import pytorch_lightning
 import scalekeeper
 import torch
-from framework_runs import (
-    Job,
-    assert_trained_as_in_fp32,
-    fabric_for,
-    in_plain_fp32,
-    lightning_trainer_for,
-    module_for,
-)
+from framework_job import Job, assert_trained_as_in_fp32, in_plain_fp32
 from helpers import warnings_logged
+from lightning_runs import fabric_for, lightning_trainer_for, module_for
 from torch.utils.data import DataLoader
 
 each_precision = pytest.mark.parametrize("precision", ["fp16", "bf16", "half"])

@@ -2,7 +2,8 @@
 
 import pytest
 import scalekeeper
-from framework_runs import RUNS, Job, assert_trained_as_in_fp32, run
+from framework_job import Job, assert_trained_as_in_fp32
+from framework_runs import RUNS, run
 from launched import on_two_ranks
 from torch.distributed.tensor import DTensor
 

@@ -5,7 +5,8 @@ from collections import OrderedDict
 import pytest
 import scalekeeper
 import torch
-from framework_runs import RUNS, Job, Regression, run
+from framework_job import Job, Regression
+from framework_runs import RUNS, run
 from helpers import warnings_logged
 from torch import nn
 

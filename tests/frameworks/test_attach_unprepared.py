@@ -3,8 +3,10 @@
 import pytest
 import scalekeeper
 import torch
-from framework_runs import Job, Regression, accelerator_for, fabric_for
+from framework_job import Job, Regression
 from helpers import NAN
+from hugging_face_runs import accelerator_for
+from lightning_runs import fabric_for
 from origin_models import Loud, inputs, network
 from torch import nn
 

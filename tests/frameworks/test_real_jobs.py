@@ -7,9 +7,11 @@ import scalekeeper
 import torch
 import transformers
 from fast_half import FastHalf
-from framework_runs import Job, lightning_trainer_for, trainer_for
+from framework_job import Job
 from helpers import NAN
+from hugging_face_runs import trainer_for
 from launched import on_two_ranks
+from lightning_runs import lightning_trainer_for
 from torch.utils.data import DataLoader
 
 each_size = pytest.mark.parametrize("ranks", [1, 2])

@@ -6,17 +6,11 @@ import gpt2_trainer
 import lightning
 import pytest
 import scalekeeper
-from framework_runs import (
-    Job,
-    accelerator_for,
-    assert_trained_as_in_fp32,
-    fabric_for,
-    module_for,
-    reset_accelerate,
-    run,
-    trainer_for,
-)
+from framework_job import Job, assert_trained_as_in_fp32
+from framework_runs import run
 from helpers import NAN, snippet
+from hugging_face_runs import accelerator_for, reset_accelerate, trainer_for
+from lightning_runs import fabric_for, module_for
 from torch.utils.data import DataLoader
 
 
