@@ -8,9 +8,25 @@ from pathlib import Path
 import pytest
 import scalekeeper
 import torch
-from helpers import INF, NAN, ROOT, lone_weight
+from helpers import INF, NAN, ROOT, lone_weight, snippet
 
 BUILD = ROOT / "build/libtorch"
+AROUND_THE_MANUALS_LOOP = """
+#include <torch/nn/modules/linear.h>
+#include <torch/optim/sgd.h>
+#include <iostream>
+%s
+int main() {
+  torch::nn::Linear model(1, 1);
+  torch::optim::SGD optimizer(model->parameters(), 0.1);
+  const std::vector<float> targets(200, 3), *loader = &targets;
+  const auto loss_under_autocast = [](auto& net, float target) {
+    return (net(torch::ones({1})) - target).square().sum();
+  };
+  %s
+  std::cout << model(torch::ones({1})).item<float>();
+}
+"""
 
 
 def run(*command, given=None):
@@ -25,6 +41,8 @@ def built():
         run("cmake", "--preset", "release")
     run("cmake", "--build", "build/release", "--target", "scalekeeper_installed")
     run("cmake", "--install", "build/release", "--prefix", BUILD / "prefix")
+    include, loop = snippet("docs/libtorch.md", "loop").split("\n", 1)
+    (BUILD / "manual.cpp").write_text(AROUND_THE_MANUALS_LOOP % (include, loop))
     paths = f"-DCMAKE_PREFIX_PATH={BUILD / 'prefix'};{Path(torch.__file__).parent}"
     run("cmake", "-G", "Ninja", "-S", "tests/frameworks/libtorch", "-B", BUILD, paths)
     run("cmake", "--build", BUILD)
@@ -41,6 +59,10 @@ def test_the_example_trains_only_with_a_scale(built):
         return [float(each) for each in re.findall(r"error (\S+),", printed)]
 
     assert errors()[-1] < 0.01 < 0.2 < errors("--unscaled")[-1]
+
+
+def test_the_manuals_loop_trains(built):
+    assert float(run(built / "manual")) == pytest.approx(3)
 
 
 def batches(seed):

@@ -115,8 +115,8 @@ def weights(model):
 
 
 def snippet(page, name):
-    """The code block of a docs page that is marked `python title=NAME`."""
-    return re.search(rf"```python title={name}\n(.*?)```", (ROOT / page).read_text(), re.S)[1]
+    """The code block of a docs page that is marked `title=NAME`."""
+    return re.search(rf"```\w+ title={name}\n(.*?)```", (ROOT / page).read_text(), re.S)[1]
 
 
 def _as_rank(job, rank, size, folder, arguments):

@@ -7,3 +7,7 @@ add_subdirectory(../../../examples/libtorch example)
 find_package(GTest REQUIRED)
 add_executable(grad_scaler_test grad_scaler_test.cpp)
 target_link_libraries(grad_scaler_test PRIVATE libtorch_and_scalekeeper GTest::gmock)
+
+# test_libtorch.py writes this around the manual's loop.
+add_executable(manual ${CMAKE_BINARY_DIR}/manual.cpp)
+target_link_libraries(manual PRIVATE libtorch_and_scalekeeper)
