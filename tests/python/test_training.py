@@ -179,7 +179,7 @@ def test_the_forward_overflow_example(capsys):
         ("README.md", "line"),
         ("README.md", "loop"),
         ("docs/python.md", "scheduler"),
-        ("docs/python.md", "guard"),
+        ("docs/bf16.md", "guard"),
         ("docs/python.md", "masters"),
     ],
 )
