@@ -230,13 +230,20 @@ def test_a_model_that_is_converted_after_the_scaler_was_made():
 
 
 @pytest.mark.parametrize("middle", [batch_norm, lambda: Average(in_place=False)])
-@pytest.mark.parametrize("loads", [False, True])
-def test_a_compiled_model(middle, loads):
-    model, scaler, optimizer = started(
-        middle, wrap=lambda model: torch.compile(model, backend="aot_eager", fullgraph=True)
-    )
-    if loads:
-        model._orig_mod.load_state_dict(network(middle).state_dict())
+@pytest.mark.parametrize("case", ["unchanged", "edited", "loaded, and compiled in place"])
+def test_a_compiled_model(middle, case):
+    def compiled(model):
+        if "in place" not in case:
+            return torch.compile(model, backend="aot_eager", fullgraph=True)
+        model.middle.compile(backend="aot_eager", fullgraph=True)
+        model.compile(backend="aot_eager", fullgraph=True)
+        return model
+
+    model, scaler, optimizer = started(middle, wrap=compiled)
+    if case == "edited":
+        next(model.buffers()).fill_(3)
+    elif case != "unchanged":
+        model.load_state_dict(network(middle).state_dict())
     before = statistics(model)
     step_on(scaler, optimizer, loss_of(model, factor=NAN))
     assert_same(statistics(model), before)

@@ -8,6 +8,7 @@ from torch.optim import Optimizer
 
 from ..masters import leaves_of
 from ..origin._buffers import has_statistics
+from ..origin._modules import all_modules
 
 
 class Models(nn.ModuleDict):
@@ -54,15 +55,11 @@ def find_unprepared(known: list[nn.Module], optimizers: list[Optimizer]) -> list
         return []
     gc.collect()  # So that every rank finds the same.
     found = []
-    for each in gc.get_objects():
-        if (
-            issubclass(type(each), nn.Module)
-            and type(each) is not Models
-            and "_modules" in vars(each)
-        ):
-            numbers = _parameter_ids(each)
-            if covered.isdisjoint(numbers) and (own := [places[n] for n in numbers if n in places]):
-                found.append((sorted(own), each))
+    for model in all_modules():
+        numbers = _parameter_ids(model)
+        own = sorted(places[number] for number in numbers if number in places)
+        if own and covered.isdisjoint(numbers) and type(model) is not Models:
+            found.append((own, model))
     return _outermost([model for _, model in sorted(found, key=lambda pair: pair[0])])
 
 

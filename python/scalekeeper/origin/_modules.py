@@ -1,7 +1,8 @@
 """Names a model's modules alike, however the model is wrapped."""
 
+import gc
 import sys
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from typing import Any
 
 from torch import nn
@@ -69,6 +70,19 @@ def entrances(model: nn.Module) -> list[nn.Module]:
         else:
             found.append(child)
     return found
+
+
+def all_modules() -> Iterator[nn.Module]:
+    """In the whole process. It is slow."""
+    modules = (each for each in gc.get_objects() if issubclass(type(each), nn.Module))
+    return (each for each in modules if "_modules" in vars(each))
+
+
+def compiled_wrappers(modules: Container[int]) -> list[nn.Module]:
+    """What `torch.compile` has returned for the modules with these ids."""
+    kind = getattr(sys.modules.get("torch._dynamo.eval_frame"), "OptimizedModule", None)
+    wrappers = (each for each in all_modules() if isinstance(each, kind)) if kind else ()
+    return [each for each in wrappers if id(inside_wrapper(each)) in modules]
 
 
 class Structure:

@@ -21,7 +21,7 @@ from ._calls import Calls, Data, callers
 from ._fp32 import require_movable, resolve
 from ._hooks import Hooks, await_buffers
 from ._live import LiveTrace
-from ._modules import Structure, entrances, require_module, unwrapped
+from ._modules import Structure, compiled_wrappers, entrances, require_module, unwrapped
 from ._origin import Origin
 from ._peers import Peers
 from ._places import in_backward, in_method_of
@@ -88,6 +88,8 @@ class ModelWatch:
         self._trace: LiveTrace | None = None
         self._is_closed = False
         self._expects_buffers = False
+        self._was_called = False  # In this step, as far as the hooks saw.
+        self._wrappers: list[nn.Module] | None = None  # Compiled ones, once they were looked for.
         self._checked = False  # In this step.
         self._number = 0  # Of the last step that ended.
         self._failed_at: int | None = None
@@ -103,7 +105,8 @@ class ModelWatch:
     def _place_hooks(self) -> None:
         """A model that has no statistics and is not replayed pays for no hook."""
         needed = self._buffers or self._calls or self._expects_buffers
-        hooks = Hooks(entrances(self._model) if needed else [], self._on_call, self._on_load)
+        modules = [*entrances(self._model), *(self._wrappers or ())] if needed else []
+        hooks = Hooks(modules, self._on_call, self._on_load)
         if hooks.modules.keys() != self._hooks.modules.keys():
             self._hooks.remove()
             self._hooks = hooks
@@ -120,11 +123,16 @@ class ModelWatch:
             self._place_hooks()
 
     def _follow_model(self) -> None:
-        """Between steps, for modules that have been put into the model."""
+        """Between steps, for modules that have been put into the model or around it."""
         if self._expects_buffers or self._structure.has_changed():
             self._structure, self._expects_buffers = Structure(self._model), False
             self._buffers.restart()
             self._place_hooks()
+        elif self._hooks.modules and not self._was_called and self._wrappers is None:
+            # Compiled code leaves our hooks out, but those of its wrapper run before it.
+            self._wrappers = compiled_wrappers(self._hooks.modules)
+            self._place_hooks()
+        self._was_called = False
 
     @property
     def origin(self) -> Origin | None:
@@ -142,6 +150,7 @@ class ModelWatch:
                 self._note_call(module, args, kwargs)
 
     def _note_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self._was_called = True
         # In PyTorch 2.4, the wrapper of a compiled model is always `training`.
         self._buffers.before_call(module, unwrapped(module).training)
         if self._calls is None and self._trace is None:
