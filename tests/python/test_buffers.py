@@ -128,6 +128,18 @@ def test_a_step_of_several_passes_is_taken_back_whole():
     assert_same(statistics(model), before)
 
 
+@pytest.mark.parametrize("nested", [False, True])
+def test_a_layer_that_is_used_twice_begins_no_new_pass(nested):
+    relu = nn.ReLU()
+    model = nn.Sequential(relu, nn.BatchNorm1d(8), relu, nn.Linear(8, 1))
+    model = nn.Sequential(model) if nested else model
+    scaler, optimizer = GradScaler("cpu", model=model), torch.optim.SGD(model.parameters(), 0.01)
+    before = statistics(model)
+    for _ in range(3):  # The later ones are traced.
+        step_on(scaler, optimizer, loss_of(model) * NAN)
+    assert_same(statistics(model), before)
+
+
 @pytest.mark.parametrize("with_gradients", [True, False])
 @pytest.mark.parametrize("then", ["evaluation", "training"])
 def test_a_bad_pass_that_leads_to_no_step_is_taken_back(then, with_gradients):

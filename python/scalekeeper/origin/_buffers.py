@@ -118,6 +118,7 @@ class Buffers:
         self._layout: list[tuple[torch.Size, torch.dtype, torch.device]] = []
         self._groups: list[_Group] = []
         self._called: set[int] = set()  # In this pass.
+        self._updating: dict[int, bool] = {}  # By module.
         self._has_gradients = False  # This pass, or one that it continues.
         self._loss: torch.Tensor | None = None  # Zero, or NaN if one of this step was not finite.
         self._has_repeated = False  # This step has called a module twice before its first loss.
@@ -135,8 +136,11 @@ class Buffers:
         Until a loss comes, a pass may lead to no step, like those of `update_bn`. So when the next
         one begins, what it left stays if it is finite, and is taken back otherwise.
         """
-        again, with_gradients = id(module) in self._called, torch.is_grad_enabled()
-        if self._loss is not None or not (training or again):
+        if self._loss is not None:
+            return
+        again = id(module) in self._called and self._updates_statistics(module)
+        with_gradients = torch.is_grad_enabled()
+        if not (training or again):
             return
         if not self._called:
             self.save()
@@ -147,6 +151,12 @@ class Buffers:
         if training:
             self._has_gradients |= with_gradients
             self._called.add(id(module))
+
+    def _updates_statistics(self, module: object) -> bool:
+        """Others, such as a shared activation, may well be called twice in a pass."""
+        if id(module) not in self._updating:
+            self._updating[id(module)] = not isinstance(module, nn.Module) or has_statistics(module)
+        return self._updating[id(module)]
 
     def _continues_step(self) -> bool:
         """Where most steps make several passes, only a change from outside is worth a new save."""
@@ -241,6 +251,7 @@ class Buffers:
             return
         changing = {(id(self._slots[n][0]), self._slots[n][1]) for n in self._changing}
         self._structure, self._slots = Structure(self._model), _slots_of(self._model)
+        self._updating.clear()
         keys = ((id(owner), name) for owner, name in self._slots)
         self._changing = {number for number, key in enumerate(keys) if key in changing}
         self._bind()
