@@ -1,6 +1,5 @@
 """Hooks that neither keep their owner alive nor follow the model into its copies."""
 
-import functools
 import weakref
 from collections import OrderedDict
 from collections.abc import Callable, Iterable
@@ -46,18 +45,21 @@ def _is_scripted(module: nn.Module) -> bool:
 class Hooks:
     def __init__(
         self,
-        modules: Iterable[nn.Module],
         before_call: Callback,
         after_load: Callable[[nn.Module, Any], None] | None = None,
     ) -> None:
-        self.modules = {id(each): each for each in modules if not _is_scripted(each)}
+        self.modules: dict[int, nn.Module] = {}
         self._handles: list[Any] = []
         self._hook = _Hook(before_call)
         self._load_hook = None if after_load is None else _Hook(after_load)
 
-    def add(self) -> None:
+    def move_to(self, modules: Iterable[nn.Module]) -> None:
         """They come first, and so see the arguments as the caller gave them."""
-        self.remove()
+        wanted = {id(each): each for each in modules if not _is_scripted(each)}
+        if wanted and wanted.keys() == self.modules.keys():
+            return
+        self._remove()
+        self.modules = wanted
         for module in self.modules.values():
             handle = module.register_forward_pre_hook(self._hook, prepend=True, with_kwargs=True)
             self._keep(module._forward_pre_hooks, handle)
@@ -69,32 +71,10 @@ class Hooks:
         vars(table)["__reduce_ex__"] = _ReduceWithoutOurs(table)
         self._handles.append((table, handle))
 
-    def remove(self) -> None:
+    def _remove(self) -> None:
         while self._handles:
             table, handle = self._handles[-1]
             handle.remove()
             if not any(isinstance(each, _Hook) for each in table.values()):
                 vars(table).pop("__reduce_ex__", None)
             self._handles.pop()
-
-
-_awaiting_buffers: weakref.WeakSet[Any] = weakref.WeakSet()
-
-
-def await_buffers(owner: Any) -> None:
-    """Calls its `on_addition(module)` whenever any module is given a buffer or a child."""
-    _register_globally()
-    _awaiting_buffers.add(owner)
-
-
-@functools.cache
-def _register_globally() -> None:
-    """For good: a finalizer that removed a hook could do so while PyTorch iterates over them."""
-    nn.modules.module.register_module_buffer_registration_hook(_on_registration)
-    nn.modules.module.register_module_module_registration_hook(_on_registration)
-
-
-def _on_registration(parent: nn.Module, name: str, value: Any) -> None:
-    if not torch.compiler.is_compiling() and parent._buffers.get(name) is None:
-        for owner in list(_awaiting_buffers):
-            owner.on_addition(parent)

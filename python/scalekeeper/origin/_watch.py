@@ -11,17 +11,17 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.nn.modules.batchnorm import _NormBase
 
 from .. import _native
 from .._devices import capturing
 from .._reporting import logger
 from ._buffers import Buffers
 from ._calls import Calls, Data, callers
+from ._entrances import Entrances
 from ._fp32 import require_movable, resolve
-from ._hooks import Hooks, await_buffers
+from ._hooks import Hooks
 from ._live import LiveTrace
-from ._modules import Structure, compiled_wrappers, entrances, require_module, unwrapped
+from ._modules import require_module, unwrapped
 from ._origin import Origin
 from ._peers import Peers
 from ._places import in_backward, in_method_of
@@ -81,15 +81,12 @@ class ModelWatch:
         self._engine: Engine = weakref.proxy(engine)
         self._run = _Run(self._engine, repair)
         self._search = Search(model, self._run, replay or rescue, rescue)
-        self._buffers, self._structure = Buffers(model), Structure(model)
+        self._buffers = buffers = Buffers(model)
         self._calls = Calls(model) if replay or rescue else None
-        self._hooks = Hooks((), self._on_call)
-        self._search_hooks = Hooks((), self._on_call)  # On every other module, while tracing.
+        self._hooks = Hooks(self._on_call, self._on_load)
+        self._entrances = Entrances(model, self._hooks, lambda: replay or rescue or bool(buffers))
+        self._search_hooks = Hooks(self._on_call)  # On every other module, while tracing.
         self._trace: LiveTrace | None = None
-        self._is_closed = False
-        self._expects_buffers = False
-        self._was_called = False  # In this step, as far as the hooks saw.
-        self._wrappers: list[nn.Module] | None = None  # Compiled ones, once they were looked for.
         self._checked = False  # In this step.
         self._number = 0  # Of the last step that ended.
         self._failed_at: int | None = None
@@ -100,39 +97,7 @@ class ModelWatch:
         """From now on the engine keeps it, and closes it."""
         engine = self._engine
         engine.model_watch, engine.keeps_steps, engine.waits = self, True, self._rescues
-        self._place_hooks()
-
-    def _place_hooks(self) -> None:
-        """A model that has no statistics and is not replayed pays for no hook."""
-        needed = self._buffers or self._calls or self._expects_buffers
-        modules = [*entrances(self._model), *(self._wrappers or ())] if needed else []
-        hooks = Hooks(modules, self._on_call, self._on_load)
-        if hooks.modules.keys() != self._hooks.modules.keys():
-            self._hooks.remove()
-            self._hooks = hooks
-            hooks.add()
-        if not needed:
-            await_buffers(self)
-
-    def on_addition(self, parent: nn.Module) -> None:
-        """It may bring the model's first statistics, so the next step is watched from its start."""
-        # PyTorch announces a new norm layer's buffers, but not `Sequential.insert`.
-        concerns_us = parent in self._structure or isinstance(parent, _NormBase)
-        if concerns_us and not (self._hooks.modules or self._is_closed):
-            self._expects_buffers = True
-            self._place_hooks()
-
-    def _follow_model(self) -> None:
-        """Between steps, for modules that have been put into the model or around it."""
-        if self._expects_buffers or self._structure.has_changed():
-            self._structure, self._expects_buffers = Structure(self._model), False
-            self._buffers.restart()
-            self._place_hooks()
-        elif self._hooks.modules and not self._was_called and self._wrappers is None:
-            # Compiled code leaves our hooks out, but those of its wrapper run before it.
-            self._wrappers = compiled_wrappers(self._hooks.modules)
-            self._place_hooks()
-        self._was_called = False
+        self._entrances.place()
 
     @property
     def origin(self) -> Origin | None:
@@ -150,7 +115,7 @@ class ModelWatch:
                 self._note_call(module, args, kwargs)
 
     def _note_call(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self._was_called = True
+        self._entrances.was_called = True
         # In PyTorch 2.4, the wrapper of a compiled model is always `training`.
         self._buffers.before_call(module, unwrapped(module).training)
         if self._calls is None and self._trace is None:
@@ -236,7 +201,7 @@ class ModelWatch:
             with _contained():
                 self._digest(self._number - (0 if self._hears_at_once() else _native.LAG))
             with _contained():
-                self._follow_model()
+                self._entrances.follow_model(self._buffers.restart)
                 self._prepare_next_step()
 
     def explain_failure(self, number: int) -> Origin | None:
@@ -298,14 +263,12 @@ class ModelWatch:
             self._trace.prepare()
             # The others stay as they are, since compiled code is guarded on them.
             rest = (each for each in self._model.modules() if id(each) not in self._hooks.modules)
-            self._search_hooks = Hooks(rest, self._on_call)
-            self._search_hooks.add()
+            self._search_hooks.move_to(rest)
 
     def _stop_tracing(self) -> None:
         if self._trace is not None:
             self._trace.close()
-            self._search_hooks.remove()
-            self._search_hooks = Hooks((), self._on_call)
+            self._search_hooks.move_to([])
             self._trace = None
 
     # Checkpoints.
@@ -327,8 +290,7 @@ class ModelWatch:
 
     def close(self) -> None:
         self._stop_tracing()
-        self._hooks.remove()
-        self._is_closed = True
+        self._entrances.close()
 
 
 @contextlib.contextmanager
