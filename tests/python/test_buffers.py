@@ -83,6 +83,26 @@ def test_a_routine_overflow_leaves_them_as_pytorch_does(device):
     assert_same(statistics(model), statistics(reference))
 
 
+@pytest.mark.parametrize("bad", [0, 2])
+def test_a_large_buffer_is_guarded_from_the_start_though_written_through_data(bad):
+    class Codebook(Average):
+        def forward(self, x):
+            self.mean.data.lerp_(x.detach().float().mean(0), 0.1)
+            return x
+
+    model = network(lambda: Codebook(rows=5000))
+    train(model, GradScaler("cpu", model=model), 4, lambda step: NAN if step == bad else 1)
+    assert model.middle.mean.isfinite().all() and model.middle.mean.any()
+
+
+def test_a_large_constant_is_not_copied_after_the_first_step():
+    model, scaler, _ = started(lambda: Average(rows=5000))
+    model.last.register_buffer("table", torch.ones(1 << 17))
+    train(model, scaler, 2)
+    (group,) = scaler._engine.model_watch._buffers._groups
+    assert group.saved.numel() == model.middle.mean.numel() + model.middle.mask.numel()
+
+
 def test_the_step_starts_at_its_first_micro_batch():
     model, scaler, optimizer = started(batch_norm)
     before = statistics(model)

@@ -1,5 +1,6 @@
 """Takes back what a bad step did to running statistics, with no wait for the device."""
 
+import itertools
 from collections import defaultdict
 
 import torch
@@ -12,6 +13,8 @@ from ._tensors import FLOATS, PLAIN
 
 # A larger buffer is usually a constant table. It is guarded once it has been seen to change.
 SMALL = 1 << 16
+# In the first step, larger ones are guarded too, up to this many values in all.
+ON_TRIAL = 1 << 25
 
 Slot = tuple[dict[str, torch.Tensor | None], str]  # A module's buffers, and a name among them.
 
@@ -58,6 +61,15 @@ def _zero_if_finite(loss: torch.Tensor) -> torch.Tensor:
 def _may_be_true(flags: torch.Tensor) -> bool:
     """Without a wait for the GPU."""
     return flags.is_cuda or bool(flags.any())
+
+
+def _large_ones(slots: list[Slot]) -> set[int]:
+    """The smallest of the large buffers, as many as may be on trial."""
+    buffers = ((n, owner[name]) for n, (owner, name) in enumerate(slots))
+    sizes = sorted((b.numel(), n) for n, b in buffers if b is not None and _is_plain(b))
+    large = [(size, number) for size, number in sizes if size > SMALL]
+    totals = itertools.accumulate(size for size, _ in large)
+    return {number for (_, number), total in zip(large, totals, strict=True) if total <= ON_TRIAL}
 
 
 class _Group:
@@ -113,6 +125,7 @@ class Buffers:
         self._slots = _slots_of(model)
         self._large: dict[int, tuple[int, int]] = {}  # By slot: the address and version last seen.
         self._changing: set[int] = set()
+        self._on_trial = _large_ones(self._slots)
         self._guarded: list[Slot] = []
         self._addresses: list[int] = []
         self._layout: list[tuple[torch.Size, torch.dtype, torch.device]] = []
@@ -206,13 +219,28 @@ class Buffers:
         self._called, self._has_gradients = set(), False
         self._loss, self._has_repeated = None, False
         bad_loss = None if loss is None else ~loss.isfinite()
+        ends_trial = bool(self._on_trial) and not capturing()
+        if ends_trial:
+            self._end_trial()
         spoiled = self._settle(bad_loss)
         if not (self._warned or capturing()):
             for group, values in spoiled.items():
                 group.note_lost(values, bad_loss)
             self._warn_of_lost()
-        if self._find_changing():
+        if self._find_changing() or ends_trial:
             self._bind()
+
+    def _end_trial(self) -> None:
+        """By their values, as a write through `data` makes no new version. It waits for them."""
+        self._follow()
+        pairs = (zip(group.buffers, group.saved_parts, strict=True) for group in self._groups)
+        saved = {buffer.data_ptr(): part for buffer, part in itertools.chain(*pairs)}
+        while self._on_trial:
+            owner, name = self._slots[number := self._on_trial.pop()]
+            if (buffer := owner.get(name)) is None or not _is_plain(buffer):
+                continue
+            if not buffer.equal(saved.get(buffer.data_ptr(), buffer)):
+                self._changing.add(number)
 
     def _settle(self, bad_loss: torch.Tensor | None) -> dict[_Group, torch.Tensor]:
         """Saves the current values if they and the loss are sound, or else restores the saved ones.
@@ -254,6 +282,7 @@ class Buffers:
         self._updating.clear()
         keys = ((id(owner), name) for owner, name in self._slots)
         self._changing = {number for number, key in enumerate(keys) if key in changing}
+        self._on_trial = _large_ones(self._slots)
         self._bind()
         self.save()
 
@@ -284,7 +313,7 @@ class Buffers:
             buffer = owner.get(name)
             usable = buffer is not None and _is_plain(buffer)
             if buffer is not None and usable:
-                if buffer.numel() > SMALL and number not in self._changing:
+                if buffer.numel() > SMALL and number not in self._changing | self._on_trial:
                     self._large[number] = id(buffer), buffer._version
                     continue
                 # Through `data`, a write does not spoil a graph that saved the buffer.
