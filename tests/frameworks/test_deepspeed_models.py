@@ -105,13 +105,16 @@ def with_tied_layers(rank, stage, precision):
 
     inputs, targets = batch(0, torch.float16 if "fp16" in precision else torch.bfloat16)
     deepspeed.init_distributed("gloo")
-    parts = [deepspeed.pipe.TiedLayerSpec("tied", nn.Linear, 4, 4, False) for _ in range(2)]
+    torch.manual_seed(0)
+    tied, last = deepspeed.pipe.TiedLayerSpec("tied", nn.Linear, 4, 4, False), nn.Linear(4, 1)
+    parts = [tied, nn.Identity(), tied, last]
     model = deepspeed.PipelineModule(parts, 2, loss_fn=error_of, partition_method="uniform")
-    whole = copy.deepcopy(model.tied_modules["tied"])
-    error_of(whole(whole(inputs.float())), targets).backward()
+    whole = copy.deepcopy(nn.Sequential(*[model.tied_modules["tied"]] * 2, last))
+    error_of(whole(inputs.float()), targets).backward()
     plugin = scalekeeper.deepspeed.attach(engine := engine_for(model, stage, precision))
     engine.train_batch(iter([(inputs, targets)]))
-    assert plugin.last_step.grad_norm == pytest.approx(norm_of([whole.weight.grad]), rel=0.02)
+    true_norm = norm_of(each.grad for each in whole.parameters())
+    assert plugin.last_step.grad_norm == pytest.approx(true_norm, rel=0.02)
 
 
 @each_pipeline
