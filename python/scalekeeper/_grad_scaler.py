@@ -25,7 +25,7 @@ from ._reporting import StepResult
 from ._scale import ScaleTensors
 from ._settings import SettingsMethods, configured
 from ._topology import Topology, is_distributed
-from .frameworks._by_hand import mend_calling_accelerator
+from .frameworks._by_hand import mend_calling_accelerator, watch_assignments
 from .masters import clip_gradients
 from .origin._watch import ModelWatch
 
@@ -73,6 +73,7 @@ class GradScaler(SettingsMethods, Checkpoints, PrivateNames, DDPMethods):
         record: RecordPath = None,
     ) -> None:
         Joinable.__init__(self)
+        watch_assignments()
         if not isinstance(device, str | torch.device | None):
             raise TypeError(f"device is {device!r}, but must be a name such as 'cuda' or 'cpu'")
         if model is None and (replay or rescue):

@@ -57,3 +57,19 @@ def fail(rank, framework, folder, strategy):
 @pytest.mark.parametrize("strategy", ["ddp", "deepspeed"])
 def test_one_ranks_bad_losses_stop_both(framework, strategy, tmp_path):
     assert on_two_ranks(fail, framework, tmp_path, strategy) == [("nonfinite_loss", 3)] * 2
+
+
+def train_with_an_assigned_scaler(rank, framework, folder):
+    job = Job(folder, "fp16", options=None, ranks=2, strategy="deepspeed", bad=[13], steps=8)
+    record = folder / "record.jsonl"
+    scaler = scalekeeper.GradScaler("cpu", 256, model=job.model, replay=True, record=record)
+    job.before = lambda target: setattr(getattr(target, "accelerator", target), "scaler", scaler)
+    RUNS[framework](job)
+    if rank == 0:
+        assert_trained_as_in_fp32(job)
+    return scaler.metrics()["scalekeeper/steps"], scaler.last_step.skipped
+
+
+@pytest.mark.parametrize("framework", ["trainer", "accelerate"])
+def test_a_scaler_that_is_assigned_by_hand_serves_deepspeed(framework, tmp_path):
+    assert on_two_ranks(train_with_an_assigned_scaler, framework, tmp_path) == [(8, False)] * 2

@@ -77,6 +77,7 @@ class ModelWatch:
         require_module(model)
         if rescue:
             require_movable(model)
+        self.options = {"replay": replay, "rescue": rescue}
         self._model, self._rescues = model, rescue
         self._engine: Engine = weakref.proxy(engine)
         self._run = _Run(self._engine, repair)
