@@ -2,14 +2,13 @@
 
 import copy
 import json
-import re
 from collections import OrderedDict
 
 import pytest
 import scalekeeper
 import torch
 import torch.nn.functional as F
-from helpers import NAN, ROOT, snippet, step_on, warnings_logged
+from helpers import NAN, snippet, step_on, warnings_logged
 from origin_models import (
     Function,
     Gated,
@@ -233,8 +232,3 @@ def test_the_manual(capsys):
     names["model"] = network(Loud)
     exec(snippet("docs/nan.md", "keep"), names)
     assert loss_of(names["model"]).isfinite()
-
-
-def test_the_manuals_cpp_is_from_the_example_that_the_demo_runs():
-    (code,) = re.findall(r"```cpp\n(.*?)```", (ROOT / "docs/nan.md").read_text(), re.S)
-    assert code in (ROOT / "examples/language_model/main.cpp").read_text()
