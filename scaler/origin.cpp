@@ -117,7 +117,8 @@ std::string search_message(std::uint64_t step, const std::optional<Origin>& foun
   if (found) return fmt::format("step {}: {} {}", step, found->message(), found->advice());
   return fmt::format(
       "step {}: No origin was found for its Inf or NaN. {}", step,
-      replayed ? "A replay of the model did not show it: check the labels and the loss."
+      replayed ? "A replay of the model did not show it: check the labels, the loss and any "
+                 "code outside the model's modules."
                : "The steps traced since did not show it. With replay=True, the bad batch itself "
                  "is searched.");
 }
