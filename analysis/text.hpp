@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+#include <cstddef>
 #include <stdexcept>
 #include <string>
 #include <string_view>
@@ -18,6 +20,19 @@ class InputError : public std::runtime_error {
 inline std::string printable(std::string_view text) {
   const std::string quoted = fmt::format("{:?}", text);
   return quoted.substr(1, quoted.size() - 2);
+}
+
+// Up to the first LF or CR, or else all of the text.
+inline std::size_t line_size(std::string_view text) {
+  // A text may have only one of the two, so neither is looked for far ahead.
+  constexpr std::size_t stretch = 512;
+  for (std::size_t from = 0; from < text.size(); from += stretch) {
+    const std::string_view near = text.substr(from, stretch);
+    const std::size_t lf = near.find('\n');
+    const std::size_t end = std::min(lf, near.substr(0, lf).find('\r'));
+    if (end != std::string_view::npos) return from + end;
+  }
+  return text.size();
 }
 
 }  // namespace scalekeeper::analysis

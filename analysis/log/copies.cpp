@@ -1,6 +1,7 @@
 #include "analysis/log/copies.hpp"
 
 #include <algorithm>
+#include <bit>
 #include <boost/container_hash/hash.hpp>
 #include <cmath>
 #include <map>
@@ -20,7 +21,7 @@ constexpr int weight_of_a_change = 16;
 std::uint64_t signature_of(const Event& skip) {
   std::size_t seed = 1;
   for (const Field field : {Field::from, Field::scale, Field::id})
-    boost::hash_combine(seed, skip.get(field).value_or(-1));
+    boost::hash_combine(seed, std::bit_cast<std::uint64_t>(skip.get(field).value_or(-1)));
   return seed;
 }
 

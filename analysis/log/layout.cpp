@@ -47,7 +47,7 @@ struct Figures {
 class Reader {
  public:
   explicit Reader(std::string_view outline) : outline_(outline), rest_(outline) {
-    for (char& c : rest_) c = is_letter(c) ? folded(c) : c;
+    for (char& c : rest_) c = is_letter(c) ? folded(c) : c == '\n' || c == '\r' ? ' ' : c;
   }
 
   Layout read(const Tables& tables) && {
@@ -59,6 +59,7 @@ class Reader {
       for (const Match& match : matches_) blank(match.begin, match.end);
       pairs_ = find_pairs(outline_, rest_);
     }
+    layout_.is_worth_reading = true;
     take_in_order();
     close_figures();
     if (!has_exact_event_ && !is_own_) read_the_rest();
@@ -79,6 +80,7 @@ class Reader {
       std::optional<std::vector<Pair>> row = *table ? (*table)->read_row(rest_) : std::nullopt;
       if (!row) continue;
       if (table == &tables.announced) layout_.new_tables = {*table, std::nullopt};
+      layout_.separator = (*table)->separator();
       pairs_ = std::move(*row);
       // A row may end in a progress bar.
       for (Match& match : find_formats(rest_)) {
@@ -206,9 +208,6 @@ class Reader {
     if (kind == Kind::null) {
       if (field == Field::loss && !has_evaluation_ && !is_own_)
         add({Field::no_loss, std::nullopt}, pair.begin);
-    } else if (field == Field::rate && rest_.substr(begin, end - begin).ends_with("e-0")) {
-      // All that matters is that it is not 0, and an exponent is slow to read.
-      add({field, std::nullopt, 1}, pair.begin);
     } else if (kind == Kind::number) {
       const std::string_view text = std::string_view(rest_).substr(begin);
       const bool has_comma = text.starts_with("0,0") || text.starts_with("-0,0");
@@ -338,6 +337,8 @@ class Reader {
 }  // namespace
 
 Layout layout_of(std::string_view outline, const Tables& tables) {
+  // Most prose is passed over before anything is made for it.
+  if (!tables.current && !tables.announced && !is_worth_reading(outline)) return {};
   return Reader(outline).read(tables);
 }
 

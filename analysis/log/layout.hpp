@@ -41,10 +41,16 @@ struct Tables {
 
 struct Layout {
   std::vector<Clause> clauses;
+  bool is_worth_reading = false;  // It has some word that we know.
+  char separator = 0;             // Between the cells, if the line is a row of a table.
   std::size_t label_size = 0;
   std::optional<Tables> new_tables;  // If the line changes them.
 };
 
+// Leaves only how good the key is.
+constexpr std::uint64_t shape_without_key(std::uint64_t shape) { return shape >> 56 << 56; }
+
+// The line breaks in an indented JSON object count as blanks.
 Layout layout_of(std::string_view outline, const Tables& tables);
 
 // A launcher's label, such as "3:", "[rank3]:", "node07:" or "[1,3]<stdout>:", with its colon.

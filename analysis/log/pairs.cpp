@@ -15,7 +15,6 @@ constexpr int names_in_a_key = 3;
 constexpr std::size_t longest_key = 120;
 
 bool is_one_of(char c, std::string_view all) { return std::ranges::find(all, c) != all.end(); }
-bool is_in_name(char c) { return is_letter(c) || c == '0' || is_one_of(c, "_/.-@"); }
 
 // Moves `at` past `piece`, if that comes next.
 bool take(std::string_view text, std::size_t& at, std::string_view piece) {
@@ -57,6 +56,9 @@ Separator separator_before(std::string_view text) {
   return found;
 }
 
+// Such a name says nothing about the key after it.
+bool is_a_file(std::string_view name) { return name.find('.') < name.size() - 1; }
+
 // Where the key that ends the text begins, and where its last name does.
 std::pair<std::size_t, std::size_t> key_before(std::string_view text) {
   std::size_t at = text.size();
@@ -70,7 +72,8 @@ std::pair<std::size_t, std::size_t> key_before(std::string_view text) {
   for (int names = 0; names < names_in_a_key; ++names) {
     const std::size_t end = at;
     while (at > 0 && is_in_name(text[at - 1])) --at;
-    if (std::ranges::none_of(text.substr(at, end - at), is_letter)) break;
+    const std::string_view name = text.substr(at, end - at);
+    if (std::ranges::none_of(name, is_letter) || (names > 0 && is_a_file(name))) break;
     begin = at;
     if (names == 0) last_name = at;
     if (!text.substr(0, at).ends_with(' ')) break;
@@ -103,6 +106,8 @@ bool is_loss_after_counter(std::string_view key) {
 }
 
 }  // namespace
+
+bool is_in_name(char c) { return is_letter(c) || c == '0' || is_one_of(c, "_/.-@"); }
 
 std::optional<Value> value_at(std::string_view text, std::size_t at) {
   static constexpr std::array<std::pair<std::string_view, Kind>, 11> words{{{"nan", Kind::nan},

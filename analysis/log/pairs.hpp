@@ -30,6 +30,8 @@ struct Pair {
   Value value;
 };
 
+bool is_in_name(char c);
+
 // The value that begins at `at` in lower-case text, if one does.
 std::optional<Value> value_at(std::string_view text, std::size_t at);
 

@@ -20,7 +20,8 @@ class PrintedConfig {
   [[nodiscard]] bool open() const { return depth_ > 0; }
 
   // What the config that has just ended says of the scale, once.
-  std::optional<Event> take_event() { return std::exchange(event_, std::nullopt); }
+  [[nodiscard]] bool has_event() const { return event_.has_value(); }
+  Event take_event() { return *std::exchange(event_, std::nullopt); }
   [[nodiscard]] const std::vector<Finding>& findings() const { return findings_; }
 
  private:

@@ -5,6 +5,7 @@
 #include <nlohmann/json.hpp>
 #include <vector>
 
+#include "analysis/log/regex.hpp"
 #include "analysis/text.hpp"
 
 namespace scalekeeper::analysis {
@@ -34,7 +35,10 @@ std::string describe_origin(const Json& origin) {
 
 std::string excerpt(std::string_view text) {
   text.remove_prefix(std::min(text.find_first_not_of(" \t"), text.size()));
-  std::string safe = printable(text.substr(0, longest_quote));
+  static const Regex indentation(R"([\r\n]\s*)");
+  std::string start(text.substr(0, longest_quote));
+  RE2::GlobalReplace(&start, indentation, " ");
+  std::string safe = printable(start);
   boost::replace_all(safe, "\\\"", "\"");
   return text.size() > longest_quote ? safe + "..." : safe;
 }

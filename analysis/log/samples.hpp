@@ -29,7 +29,7 @@ class Samples {
 
   void add(const Position& at, double value) {
     const Sample sample{at.x, static_cast<double>(at.line), value};
-    if (filled_++ % width_ != 0) {
+    if ((filled_++ & (width_ - 1)) != 0) {
       buckets_.back().take({sample, sample});
       return;
     }
@@ -50,7 +50,7 @@ class Samples {
   static constexpr std::size_t capacity = 4096;
 
   std::vector<Bucket> buckets_;
-  std::uint64_t width_ = 1;
+  std::uint64_t width_ = 1;  // A power of two.
   std::uint64_t filled_ = 0;
 };
 

@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <cstring>
 #include <functional>
 
 #include "analysis/log/number.hpp"
@@ -12,9 +13,34 @@ namespace {
 constexpr char escape = '\x1b';
 constexpr char hard_space = '\xa0';  // Alone in Latin-1, and after 0xc2 in UTF-8.
 
-// Layouts are forgotten when their outlines, and an allowance for each, come to this much.
-constexpr std::size_t memory_limit = std::size_t{8} << 20;
-constexpr std::size_t memory_of_a_layout = 512;
+// Removes colour codes, except one that the end of the text cuts off.
+void remove_colours(std::string& text) {
+  std::size_t at = std::min(text.find(escape), text.size());
+  std::size_t size = at;
+  while (at < text.size()) {
+    std::size_t end = at + 1;
+    if (text[end] == '[') {
+      for (++end; text[end] >= ' ' && text[end] <= '?';) ++end;
+      if (end == text.size())
+        end = at;
+      else if (text[end] >= '@')
+        ++end;
+    }
+    if (end == at + 1 && end == text.size()) end = at;
+    at = std::min(text.find(escape, std::max(end, at + 1)), text.size());
+    std::memmove(&text[size], &text[end], at - end);
+    size += at - end;
+  }
+  text.resize(size);
+}
+
+void replace_hard_spaces(std::string& text) {
+  for (std::size_t at = 0; (at = text.find(hard_space, at)) != std::string::npos;) {
+    text[at] = ' ';
+    // An escape on its own is removed with the colours.
+    if (at > 0 && text[at - 1] == '\xc2') text[at - 1] = escape;
+  }
+}
 
 // The HH:MM:SS that begins the text, with its fraction, as seconds. -1 if it is something else.
 double time_at(std::string_view text) {
@@ -29,8 +55,10 @@ double time_at(std::string_view text) {
 
 // In a counter a comma parts thousands. In any other number it is the decimal point, unless the
 // number has a point too.
-bool read_with_commas(std::string_view text, Field field, double& value) {
-  text = text.substr(0, text.find_first_not_of("0123456789,.eE+-"));
+double read_with_commas(std::string_view text, Field field) {
+  constexpr std::size_t longest = 400;
+  text = text.substr(
+      0, std::min(text.substr(0, longest).find_first_not_of("0123456789,.eE+-"), longest));
   const bool of_thousands =
       field == Field::tick || field == Field::step || text.find('.') != std::string_view::npos;
   std::string number;
@@ -43,7 +71,7 @@ bool read_with_commas(std::string_view text, Field field, double& value) {
       break;
     }
   }
-  return read_number(number.data(), number.data() + number.size(), value);
+  return read_any_number(number.data(), number.data() + number.size());
 }
 
 bool is_plausible(Field field, double value) {
@@ -69,80 +97,22 @@ bool is_plausible(Field field, double value) {
 
 }  // namespace
 
-bool is_plain(std::string_view text) {
-  return text.find(escape) == std::string_view::npos &&
-         text.find(hard_space) == std::string_view::npos;
+std::string_view Scanner::text_between(std::size_t begin, std::size_t end) const {
+  return std::string_view(text_)
+      .substr(0, outliner_.place_in_text(end))
+      .substr(outliner_.place_in_text(begin));
 }
 
-std::size_t make_plain(std::span<char> line) {
-  if (is_plain({line.data(), line.size()})) return line.size();
-  std::size_t size = 0;
-  for (std::size_t i = 0; i < line.size(); ++i) {
-    const char next = i + 1 < line.size() ? line[i + 1] : '\0';
-    if (line[i] == escape && next == '[') {
-      for (i += 2; i < line.size() && line[i] >= ' ' && line[i] <= '?';) ++i;
-    } else if (line[i] != escape && (line[i] != '\xc2' || next != hard_space)) {
-      line[size++] = line[i] == hard_space ? ' ' : line[i];
-    }
-  }
-  return size;
-}
-
-void Scanner::set_tables(const Tables& tables) {
-  if (tables == tables_) return;
-  tables_ = tables;
-  forget_layouts();
-}
-
-void Scanner::forget_layouts() {
-  layouts_.clear();
-  latest_ = nullptr;
-  memory_ = 0;
-}
-
-Scanner::Known::Known(std::string_view text, const Tables& tables)
-    : outline(text), layout(layout_of(text, tables)) {
-  if (layout.clauses.empty()) return;
-  runs_before.resize(text.size() + 1);
-  for (std::size_t at = 0; at < text.size(); ++at)
-    runs_before[at + 1] = runs_before[at] + (text[at] == '0' ? 1 : 0);
-}
-
-std::size_t Scanner::place_in_line(std::size_t place) const {
-  return outliner_.place_in_line(place, latest_->runs_before[place]);
-}
-
-const Layout& Scanner::layout_for(std::string_view outline) {
-  // Lines come in a fixed order, so the outline is most often the one that followed last time.
-  Known* known = latest_ != nullptr ? latest_->next : nullptr;
-  if (known == nullptr || known->outline != outline) {
-    if (memory_ > memory_limit) forget_layouts();
-    auto found = layouts_.find(outline);
-    if (found == layouts_.end()) {
-      auto made = std::make_unique<Known>(outline, tables_);
-      const std::string_view key = made->outline;
-      found = layouts_.emplace(key, std::move(made)).first;
-      memory_ += (5 * outline.size()) + memory_of_a_layout;
-    }
-    known = found->second.get();
-    if (latest_ != nullptr) latest_->next = known;
-  }
-  latest_ = known;
-  return known->layout;
-}
-
-void Scanner::fill(Event& event, const Clause& clause, std::string_view line) const {
+void Scanner::fill(Event& event, const Clause& clause, std::size_t begin) const {
   for (const Slot& slot : clause.slots) {
     double value = slot.constant;
     if (slot.at) {
-      const char* begin = line.data() + place_in_line(*slot.at);
-      const char* end = line.data() + line.size();
-      if (*begin == '+') ++begin;
-      const bool is_read = slot.has_comma
-                               ? read_with_commas({begin, end}, slot.field, value)
-                               : read_number(begin, end, value, slot.field > Field::norm);
-      // It is past the range of a double.
-      if (!is_read) value = INFINITY;
+      const char* at = text_.data() + outliner_.place_in_text(begin + *slot.at);
+      const char* end = text_.data() + text_.size();
+      if (*at == '+') ++at;
+      value = slot.has_comma
+                  ? read_with_commas({at, end}, slot.field)
+                  : read_number(at, end, slot.field > Field::norm && slot.field != Field::rate);
     }
     if (slot.field == Field::trouble && value == 0) continue;
     if (is_plausible(slot.field, value)) event.set(slot.field, value);
@@ -153,27 +123,61 @@ void Scanner::fill(Event& event, const Clause& clause, std::string_view line) co
     event.set(Field::scale, event[Field::scale] * std::min(event[Field::factor], 1.0));
 }
 
-void Scanner::scan(std::string_view line, std::uint64_t number, std::vector<Event>& events) {
-  const Layout& layout = layout_for(outliner_.outline_of(line));
+// Several messages may be glued together in one line.
+void Scanner::take(const Layouts::Found& found, std::size_t at) {
+  const Layout& layout = *found.layout;
+  const std::size_t begin = at + found.entry.begin;
+  const std::uint64_t line = line_ + found.breaks_before;
+  const auto text = [&] { return text_between(begin, at + found.entry.end); };
+  if (config_.open()) config_.add(text_between(at, at + found.entry.end));
   for (const Clause& clause : layout.clauses) {
-    Event& event = events.emplace_back();
+    if (clause.meaning == Meaning::config) {
+      config_.begin(text(), line);
+      break;
+    }
+    Event& event = events_.emplace_back();
     event.meaning = clause.meaning;
     event.cause = clause.cause;
     event.shape = clause.shape;
-    event.line = number;
-    fill(event, clause, line);
+    event.line = line;
+    fill(event, clause, begin);
     if (layout.label_size > 0)
-      event.source =
-          std::hash<std::string_view>()(line.substr(0, place_in_line(layout.label_size)));
+      event.source = std::hash<std::string_view>()(text_between(begin, begin + layout.label_size));
     if (event.has(Field::rank)) event.source += static_cast<std::uint64_t>(event[Field::rank]) + 1;
-    if (clause.time_at) event.time = time_at(line.substr(place_in_line(*clause.time_at)));
-    if (clause.meaning >= Meaning::note || event.has(Field::trouble)) {
-      event.text = line;
-    } else if (clause.meaning == Meaning::config) {
-      break;
-    }
+    if (clause.time_at)
+      event.time =
+          time_at(std::string_view(text_).substr(outliner_.place_in_text(begin + *clause.time_at)));
+    if (clause.meaning >= Meaning::note || event.has(Field::trouble)) event.text = text();
   }
-  if (layout.new_tables) set_tables(Tables(*layout.new_tables));
+  // A config's event comes where its text ends.
+  if (config_.has_event()) events_.push_back(config_.take_event());
+  line_ += found.breaks;
+}
+
+std::span<const Event> Scanner::scan() {
+  events_.clear();
+  text_.erase(0, scanned_);
+  is_done_ = !reader_.append_to(text_);
+  if (text_.find('\n') != std::string::npos) layouts_.count_lines_by('\n');
+  if (is_done_) text_ += '\n';
+  replace_hard_spaces(text_);
+  remove_colours(text_);
+
+  const std::size_t size = text_.size();
+  text_.append(Outliner::padding, ' ');
+  const std::string_view outline = outliner_.outline_of({text_.data(), size});
+  std::size_t at = 0;
+  while (at < outline.size()) {
+    const Layouts::Found* found = layouts_.next(outline.substr(at), line_, is_done_);
+    if (found == nullptr) break;
+    take(*found, at);
+    at += found->entry.size;
+  }
+  scanned_ = outliner_.place_in_text(at);
+  text_.resize(size);
+  // A line of digits has a short outline.
+  if (size - scanned_ > 2 * line_limit) refuse_long_line(line_);
+  return events_;
 }
 
 }  // namespace scalekeeper::analysis

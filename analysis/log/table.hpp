@@ -20,6 +20,8 @@ class Table {
   // The cells of a row in lower case, each with its column's name. Nothing if it is not a row.
   [[nodiscard]] std::optional<std::vector<Pair>> read_row(std::string_view lower) const;
 
+  [[nodiscard]] char separator() const { return shared_->separator; }
+
   bool operator==(const Table& other) const {
     return shared_ == other.shared_ || shared_->header == other.shared_->header;
   }

@@ -1,7 +1,10 @@
 #include "analysis/log/vocabulary.hpp"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
+#include <set>
 #include <unordered_map>
 #include <vector>
 
@@ -69,6 +72,34 @@ std::string word(const std::string& any_of) { return "(?:^|[^a-z])(?:" + any_of 
 const std::string not_finite =
     R"(\b(nans?|nanx+|qnan|infs?|infinite|infinity|non-?finite|(not|isn't) finite|overflow\w*|invalid (loss|grad\w*))\b)";
 
+const std::string worth_reading =
+    R"(loss|norm|scal|finite|(over|under)flow|skip|diverg|explod|gpu_mem|floatingpoint|traceback|)"
+    R"((^|[^a-z])(is|q)?(nan|inf|infinity)[sx]*($|[^a-z])|#in|\xe2\x88\x9e|0 */ *[0?]|0it |0 avg|)"
+    R"((step|iter\w*|itr|epoch|updates|l_\w+|xent|nll|\bce|mse|cost|entropy)s?[ "':=\[|]+-?0|)"
+    R"(running training|engine config|json = |fp0\w* \.\.|training failed|step 0:)";
+
+// The group holds a word for evaluation. A word inside a path or a longer name does not count.
+const std::string phase =
+    R"((?:^|[^\w/.-])(?:(val|valid|validat\w+|eval|evaluat\w+|test|testing|dev|cv|sanity)|train|training)(?:$|[^\w/.-]|\.\.))";
+
+const std::string skipping =
+    R"(\b(skip(s|ped|ping)?|ignor(e|ed|ing)|discard\w*|dropp(ed|ing)|not (updat|stepp)\w+|zero(ing)? (out )?grad\w*)\b)";
+const std::string stopping =
+    R"(\b(stop(s|ped|ping)?|abort\w*|exit\w*|terminat(e|ed|ing)|halt\w*|quit\w*|ending|diverged)\b|\w(error|exception):)";
+
+// An expression for any word in the patterns of `keys`, and for longer words that begin with one.
+std::string words_of_keys() {
+  static const Regex piece(R"(\\.|([a-z][a-z]+\??)|.)");
+  std::set<std::string> words;
+  for (const Key& key : keys) {
+    re2::StringPiece rest(key.pattern.data(), key.pattern.size());
+    for (std::string found; RE2::Consume(&rest, piece, &found);) {
+      if (!found.empty()) words.insert(found + (found.size() > 2 ? "[a-z]*" : R"(\b)"));
+    }
+  }
+  return fmt::format("{}", fmt::join(words, "|"));
+}
+
 // Finds the numbers in "scale reduced from A to B", "lowering the scale to B" and "scale A -> B".
 void read_scale_change(std::string_view text, Statement& said) {
   static const std::string number = R"((0(?:\.0)?(?:e[-+]?0)?))";
@@ -129,18 +160,24 @@ std::optional<Role> role_in_record(const std::string& normal) {
 }
 
 bool is_worth_reading(std::string_view text) {
-  static const Regex anything(
-      R"(loss|norm|scal|finite|(over|under)flow|skip|diverg|explod|gpu_mem|floatingpoint|traceback|)"
-      R"((^|[^a-z])(is|q)?(nan|inf|infinity)[sx]*($|[^a-z])|#in|\xe2\x88\x9e|0 */ *[0?]|0it |0 avg|)"
-      R"((step|iter\w*|itr|epoch|updates|l_\w+|xent|nll|\bce|mse|cost|entropy)s?[ "':=\[|]+-?0|)"
-      R"(running training|engine config|json = |fp0\w* \.\.|training failed|step 0:)");
+  static const Regex anything("(?i)" + worth_reading);
   return anything.is_in(text);
 }
 
+bool may_change_the_reading(std::string_view names) {
+  static const Regex matters = [] {
+    const std::string key = "(?:" + words_of_keys() + ")";
+    const std::string with_a_value = "(^|[^a-z])" + key + R"([ "':=\[|]+0)";
+    const std::string before_a_key = "(^| )([^ .]*[^a-z .])?" + key + R"([^ .]*\.? ([^ .]+\.? )?$)";
+    return Regex(fmt::format(
+        R"((?i){}|{}|{}|{}|{}|{}|[\r\n].|stalling|clipped_|invalid|train_runtime|(namespace|arguments|config)\()",
+        worth_reading, with_a_value, before_a_key, phase, skipping, stopping));
+  }();
+  return matters.is_in(names);
+}
+
 std::optional<bool> turns_to_evaluation(std::string_view text) {
-  // A word inside a path or a longer name does not count.
-  static const Regex last(
-      R"(^.*(?:^|[^\w/.-])(?:(val|valid|validat\w+|eval|evaluat\w+|test|testing|dev|cv|sanity)|train|training)(?:$|[^\w/.-]|\.\.))");
+  static const Regex last("^.*" + phase);
   re2::StringPiece of_evaluation;
   if (!last.is_in(text) || !RE2::PartialMatch(text, last, &of_evaluation)) return std::nullopt;
   return !of_evaluation.empty();
@@ -163,10 +200,8 @@ Statement read_sentence(std::string_view text, Statement known) {
   static const Regex of_loss(R"(loss(es)?($|[^ _a-z]|[ _]($|[^s]|s[^c])))");
   static const Regex of_gradients(R"(grad|backward|overflow)");
   static const Regex of_evaluation(word("val|valid|validation|eval|test"));
-  static const Regex skips(
-      R"(\b(skip(s|ped|ping)?|ignor(e|ed|ing)|discard\w*|dropp(ed|ing)|not (updat|stepp)\w+|zero(ing)? (out )?grad\w*)\b)");
-  static const Regex stops(
-      R"(\b(stop(s|ped|ping)?|abort\w*|exit\w*|terminat(e|ed|ing)|halt\w*|quit\w*|ending|diverged)\b|\w(error|exception):)");
+  static const Regex skips(skipping);
+  static const Regex stops(stopping);
   static const Regex many(
       R"(skip\w* 0|0 (\w+ )?(steps|batches|updates|iter\w*s|times)|0 ?%|in a row|consecutive|\b(all|every|many|rest|remaining|again)\b)");
   static const Regex too_small(R"(scale\w* (is |became |got )?too (small|low))");

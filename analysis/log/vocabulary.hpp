@@ -34,10 +34,14 @@ Role role_of(const std::string& normal);
 // In our own record, `step` counts optimizer steps and `skipped` is exact.
 std::optional<Role> role_in_record(const std::string& normal);
 
-// The functions below take text in lower case, with each run of digits as one 0.
-
-// Whether the text could hold anything that is read at all.
+// Whether an outline could hold anything that is read at all.
 bool is_worth_reading(std::string_view text);
+
+// Whether these whole names could change how the rest of a line with figures is read. They come
+// with the character that follows them.
+bool may_change_the_reading(std::string_view names);
+
+// The functions below take an outline in lower case.
 
 // Whether the last word of the text that tells training from evaluation says evaluation.
 std::optional<bool> turns_to_evaluation(std::string_view text);

@@ -2,6 +2,7 @@
 #include <boost/algorithm/string/replace.hpp>
 #include <functional>
 
+#include "analysis/text.hpp"
 #include "tests/analysis/logs.hpp"
 
 namespace scalekeeper::analysis {
@@ -210,6 +211,75 @@ TEST(ExplainForms, OldYoloNamesOnlyThePartsOfItsLoss) {
 TEST(ExplainForms, ADocumentThatWasCutShortHidesNothingAfterIt) {
   EXPECT_EQ(verdict("{\n  \"a\": [\n" + training + lines("step {n} loss nan", 31, 33)),
             "nonfinite_loss");
+}
+
+TEST(ExplainForms, NumbersKeepTheirSignsAndExponents) {
+  for (const char* number :
+       {"7", "-7", "0.25", "-0.25", "+2.5", "-.5", "1.5e-07", "-1.5E+03", "2e3", "1e-30",
+        "12345678.12345", "0.000000001234567", "123456789012345678901234"}) {
+    for (const std::string key : {"loss ", "loss=", "loss - ", "loss\n"})
+      EXPECT_EQ(explained(key + number).run.last_loss, std::stod(number)) << key << number;
+  }
+}
+
+TEST(ExplainForms, LinesAreCountedAsAnEditorDoesAcrossEveryBlock) {
+  const auto line_of_the_nan = [](const std::string& text) {
+    return explained(text).run.final_bad_losses.first.line;
+  };
+  const std::string log =
+      lines("bar\r\x1b[1mstep {n}\xc2\xa0loss\x1b[0m {loss}", 1, 99'999) + "loss nan";
+  EXPECT_EQ(explained(log).run.finite_losses.count, 99'999U);
+  EXPECT_EQ(line_of_the_nan(log), 100'000U);
+  EXPECT_EQ(line_of_the_nan(boost::replace_all_copy(log, "\n", "\r\n")), 100'000U);
+  EXPECT_EQ(line_of_the_nan(boost::replace_all_copy(log, "\n", "\r")), 199'999U);
+  EXPECT_EQ(line_of_the_nan("[\n" + lines(" {{\n  \"loss\": {loss}\n }},", 1, 30'000) +
+                            " {\n  \"loss\": NaN\n }\n]"),
+            90'002U);
+}
+
+TEST(ExplainForms, ALineOverTheLimitIsRefusedUnlessItIsJson) {
+  for (const char filler : {'x', '7'}) {
+    EXPECT_THAT([&] { explained(training + std::string(3'000'000, filler) + "\n"); },
+                testing::ThrowsMessage<InputError>(HasSubstr("line 31 is longer")));
+  }
+  const std::string objects =
+      boost::replace_all_copy(lines(R"({{"loss": {loss}}},)", 1, 90'000), "\n", "");
+  EXPECT_EQ(verdict("state\nhistory: [" + objects + R"({"loss": NaN},{"loss": NaN}])"),
+            "nonfinite_loss");
+}
+
+// 3,000 lines, in each of which `{0}` is another word.
+std::string with_free_text(const std::string& pattern) {
+  std::string text;
+  for (int n = 1; n <= 3000; ++n) {
+    std::string word = "zq";
+    for (int rest = n; rest > 0; rest /= 10) word += "hjkquvwxyz"[rest % 10];
+    text += fmt::format(fmt::runtime(pattern + "\n"), word, n, 2 + (1.0 / n));
+  }
+  return text;
+}
+
+TEST(ExplainForms, LinesThatDifferInFreeTextAreAllRead) {
+  for (const auto& [header, line] : std::vector<std::pair<std::string, std::string>>{
+           {"", "step {1} loss {2} file /data/{0}.jpg"},
+           {"", "{0}.jpg: step {1} id={0}{1}, loss {2} and {0}"},
+           {"", R"({{"step": {1}, "prompt": "Say {0}, {1} times.", "loss": {2}}})"},
+           {"step,file,loss\n", "{1},{0}.jpg,{2}"}}) {
+    const auto run = explained(header + with_free_text(line)).run;
+    EXPECT_EQ(run.finite_losses.count, 3000U) << line;
+    EXPECT_EQ(run.finite_losses.last.step, 3000U) << line;
+    EXPECT_DOUBLE_EQ(run.last_loss, 2 + (1.0 / 3000)) << line;
+  }
+}
+
+TEST(ExplainForms, FreeTextHidesNoWordThatMatters) {
+  const std::string log = with_free_text("step {1} {0}, loss {2} {0}");
+  EXPECT_EQ(verdict(log + "step 3001 zq, loss 2.0 some other words"), "healthy");
+  for (const char* words : {"OVERFLOW", "reward nan", "grad_norm inf loss nan", "batch skipped"})
+    EXPECT_EQ(verdict(log + "step 3001 zq, loss 2.0 " + words), "inconclusive") << words;
+  EXPECT_EQ(explained(log + "step 3001 on test data, loss 9.5 zq").run.finite_losses.count, 3000U);
+  const std::string joined = with_free_text("step {1} {0} loss {2}");
+  EXPECT_LT(explained(joined + "step 3001 best loss 9.5").run.last_loss, 3);
 }
 
 }  // namespace

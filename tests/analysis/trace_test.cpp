@@ -70,7 +70,7 @@ TEST(LineReader, LinesAndTheirNumbersSurviveEveryBlockBoundary) {
   for (std::uint64_t line = 1; line <= 200'000; ++line) {
     ASSERT_EQ(lines.next(), "bar");
     ASSERT_EQ(lines.next(), std::to_string(line));
-    ASSERT_EQ(lines.line_number(), line);
+    ASSERT_EQ(lines.line_number(), 2 * line);
   }
   EXPECT_EQ(lines.next(), std::nullopt);
 }
