@@ -14,7 +14,12 @@ measure() {
 
 # A log of that many megabytes, as a framework would go on writing it.
 write_log() {
-  awk -v kind="$1" -v bytes="$(($2 * 1000000))" 'BEGIN {
+  awk -v kind="$1" -v bytes="$(($2 * 1000000))" '
+  function word(size, text) {
+    while (length(text) < size) text = text sprintf("%c", 97 + int(rand() * 26))
+    return text
+  }
+  BEGIN {
     for (n = 1; size < bytes; n++) {
       loss = 2 + 1 / n + rand() / 9
       if (kind == "megatron") line = sprintf(" [2025-01-01 10:00:00] iteration %8d/ 9999999 | consumed samples: %12d | elapsed time per iteration (ms): 882.6 | learning rate: 6.000E-05 | global batch size:   256 | lm loss: %E | loss scale: 65536.0 | grad norm: %.3f | number of skipped iterations:   0 | number of nan iterations:   0 |", n, n * 256, loss, loss / 4)
@@ -30,9 +35,11 @@ write_log() {
         line = n % 10 ? "Response:" : sprintf("step %d loss %.4f", n, loss)
         while (n % 10 && length(line) < 200) line = line " " words[1 + int(rand() * 17)]
       }
-      if (kind == "unique") {
-        for (name = ""; length(name) < 12;) name = name sprintf("%c", 97 + int(rand() * 26))
-        line = sprintf("[2025-01-01 10:00:00] step %d loss %.4f grad_norm %.4f sample /data/images/%s.jpg", n, loss, loss / 4, name)
+      if (kind == "names") line = sprintf("[2025-01-01 10:00:00] step %d loss %.4f grad_norm %.4f sample /data/images/%s.jpg", n, loss, loss / 4, word(12))
+      if (kind == "hashes") line = sprintf("[2025-01-01 10:00:00] request=%08x-%08x step=%d loss=%.4f lr=1.0e-04", rand() * 2 ^ 31, rand() * 2 ^ 31, n, loss)
+      if (kind == "prompts") {
+        for (line = "Write"; length(line) < 150;) line = line (rand() < 0.1 ? ", " : " ") (rand() < 0.05 ? int(rand() * 99) : word(2 + rand() * 7))
+        line = sprintf("{\"step\": %d, \"prompt\": \"%s.\", \"loss\": %.4f, \"grad_norm\": %.4f}", n, line, loss, loss / 4)
       }
       print line
       size += length(line) + 1
