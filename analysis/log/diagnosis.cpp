@@ -62,7 +62,8 @@ class Diagnosis {
 
   [[nodiscard]] bool has_dynamic_scale() const { return run_.dynamic.value_or(false); }
   [[nodiscard]] bool diverging() const {
-    return (!run_.rises.empty() && !run_.rises.back().end) || run_.warnings.diverging;
+    return (!run_.rises.empty() && !run_.rises.back().end) || run_.warnings.diverging ||
+           jumps_and_rises(run_);
   }
   [[nodiscard]] bool scale_collapsed() const {
     return !run_.own && run_.scale && *run_.scale < lowest_useful_scale;
@@ -263,9 +264,12 @@ class Diagnosis {
                  ? "No losses or skipped steps were found in this text."
                  : "The log shows too little to tell whether training works.";
     }
-    if (run_.must_fall && !run_.recent.loss_falls(all_losses))
-      return "The loss jumps where the step count starts again, and does not fall. That may be a "
-             "new launch, or divergence.";
+    if (run_.must_fall && !run_.recent.loss_has_fallen())
+      return "The loss jumps, from 0 or where the step count starts again, and does not fall. That "
+             "may be a "
+             "new start, or divergence.";
+    if (is_suspect(run_.recent.zeros.share()))
+      return "Several of the last losses are exactly 0, which is how some trainers log a NaN.";
     if (run_.recent.loss_has_doubled() && !run_.has_negative_loss && run_.first_loss > 1e-3)
       return "The loss ends at more than twice its lowest level. Some losses do that, such as a "
              "GAN's; otherwise it is diverging.";

@@ -88,6 +88,11 @@ void tell_the_end(const Run& run, std::vector<Finding>& findings) {
       text += " The log shows nothing that skipped those steps, so they were applied.";
     findings.push_back({"final_burst", burst.skips.first, std::move(text)});
   }
+  if (jumps_and_rises(run)) {
+    findings.push_back({"diverging", run.finite_losses.last,
+                        fmt::format("The loss jumped and kept rising, to {:.4g} at {}.",
+                                    run.last_loss, describe(run.finite_losses.last))});
+  }
   if (const std::optional<Position>& at = run.warnings.diverging)
     findings.push_back(
         {"warning", *at,
@@ -103,6 +108,8 @@ std::string describe(const Position& at) {
   return at.step ? fmt::format("step {} (line {})", *at.step, at.line)
                  : fmt::format("line {}", at.line);
 }
+
+bool jumps_and_rises(const Run& run) { return run.must_fall && run.recent.loss_has_doubled(); }
 
 void tell_trouble(const Run& run, std::vector<Finding>& findings) {
   findings.insert(findings.end(), run.notes.begin(), run.notes.end());

@@ -17,4 +17,7 @@ void tell_trouble(const Run& run, std::vector<Finding>& findings);
 // For a healthy run.
 void tell_why_normal(const Run& run, std::vector<Finding>& findings);
 
+// The loss jumped to what might have been a new start, and then doubled.
+bool jumps_and_rises(const Run& run);
+
 }  // namespace scalekeeper::analysis

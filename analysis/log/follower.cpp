@@ -242,6 +242,7 @@ void Follower::restart(const Position& at) {
   if (rising) run_.rises.back().end = at;
   run_.losses_at_last_restart = run_.finite_losses.count;
   run_.final_bad_losses = {};
+  presumed_nans_ = 0;
   end_burst();
   run_.trained = run_.must_fall = false;
   run_.final_bad_norms = run_.final_zero_norms = 0;

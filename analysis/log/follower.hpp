@@ -19,6 +19,8 @@ class Follower {
   Run finish() &&;
 
  private:
+  enum class Loss : std::uint8_t { finite, bad, doubtful_zero };
+
   void calibrate(std::span<const Event> events);
   void take(const Event& event);
   void take_skip(const Event& skip);
@@ -41,7 +43,7 @@ class Follower {
   [[nodiscard]] bool is_warming_up() const;
   [[nodiscard]] bool is_stray_loss(const Event& record);
   [[nodiscard]] bool is_new_launch(const Event& record);
-  [[nodiscard]] bool is_hidden_nan(const Event& record) const;
+  [[nodiscard]] Loss kind_of(double loss, bool has_norm) const;
   [[nodiscard]] bool burst_is_over() const;
   [[nodiscard]] bool is_another_copy(const Event& record);
   [[nodiscard]] bool grew_back(const Event& skip, const Position& at) const;
@@ -76,7 +78,9 @@ class Follower {
   double last_trouble_count_ = 0;
   bool norm_varies_ = false;
   double last_norm_ = 0;
+  bool has_new_norm_ = false;  // Since the loss before, in this line or in one of its own.
   InARow zero_losses_;
+  std::uint64_t presumed_nans_ = 0;  // The doubtful zeros among the final bad losses.
 
   // The skips that our scaler's messages have told of.
   struct Told {

@@ -12,6 +12,7 @@ constexpr std::size_t rises_kept = 4;
 
 // The Hugging Face Trainer rounds to four places, so a loss below this may really reach 0.
 constexpr double almost_zero = 1e-3;
+constexpr double small_loss = 0.5;
 
 // The record's own count of steps, batches or the like, or -1.
 double counter_of(const Event& record) {
@@ -231,6 +232,7 @@ void Follower::take_scale(const Event& record, const Position& at) {
 
 void Follower::take_norm(const Event& record, const Position& at) {
   const double norm = record[Field::norm];
+  has_new_norm_ = true;
   run_.one_step_norms =
       record.has(Field::rate) || record.has(Field::nans) || record.has(Field::own);
   run_.has_epoch_length = record.has(Field::length);
@@ -261,18 +263,21 @@ void Follower::take_norm(const Event& record, const Position& at) {
 }
 
 // The Hugging Face Trainer logs a loss that is not finite as 0, and so do the tools built on it.
-bool Follower::is_hidden_nan(const Event& record) const {
-  if (record[Field::loss] != 0 || record.has(Field::own)) return false;
-  if (record.has(Field::norm) && !std::isfinite(record[Field::norm])) return true;
+// Many other losses are 0 before training starts, or for some batches.
+Follower::Loss Follower::kind_of(double loss, bool has_norm) const {
+  if (!std::isfinite(loss)) return Loss::bad;
+  if (loss != 0 || run_.own) return Loss::finite;
+  if (has_norm && !std::isfinite(last_norm_)) return Loss::bad;
   // DeepSpeed repeats its last good norm on a skip, so only a fresh one vouches for a loss of 0.
-  if (record.has(Field::norm) && (run_.has_fresh_norm || record[Field::norm] == 0)) return false;
-  const bool is_sudden =
-      run_.finite_losses.count == 0 || std::abs(run_.last_nonzero_loss) > almost_zero;
-  // Zeros that came and went before are what this loss does.
-  return is_sudden && !run_.has_negative_loss && zero_losses_.is_unusual(1);
+  if (has_norm && (run_.has_fresh_norm || last_norm_ == 0)) return Loss::finite;
+  // The learning rate does not move while every step is skipped.
+  if (run_.last_nonzero_loss == 0) return run_.zero_rates.count() > 1 ? Loss::bad : Loss::finite;
+  const bool is_sudden = std::abs(run_.last_nonzero_loss) > almost_zero && !run_.has_negative_loss;
+  return is_sudden ? Loss::doubtful_zero : Loss::finite;
 }
 
 void Follower::take_loss(const Event& record, const Position& at) {
+  const bool has_norm = record.has(Field::loss) && std::exchange(has_new_norm_, false);
   const auto nans = static_cast<std::uint64_t>(record.get(Field::nans).value_or(0));
   if (nans >= enough_skips || (nans > 0 && ends_skipped_)) {
     add_bad_losses(at, nans);
@@ -290,12 +295,16 @@ void Follower::take_loss(const Event& record, const Position& at) {
     run_.stride = clock_.elapsed() - elapsed_at_last_loss_;
   elapsed_at_last_loss_ = clock_.elapsed();
   run_.missing_losses.end();
-  loss == 0 ? zero_losses_.add() : zero_losses_.end();
-  const bool hidden_nan = is_hidden_nan(record);
-  run_.zero_meant_nan = hidden_nan;
-  run_.recent.losses.add(hidden_nan || !std::isfinite(loss));
-  if (hidden_nan || !std::isfinite(loss)) {
+  const Loss kind = kind_of(loss, has_norm);
+  // Zeros that came and went before are what this loss does.
+  kind == Loss::doubtful_zero ? zero_losses_.add() : zero_losses_.end();
+  const bool may_be_nan = kind == Loss::doubtful_zero && zero_losses_.is_unusual(1);
+  run_.zero_meant_nan = loss == 0 && (may_be_nan || kind == Loss::bad);
+  if (loss != 0 || run_.last_nonzero_loss != 0) run_.recent.zeros.add(kind == Loss::doubtful_zero);
+  if (!may_be_nan) run_.recent.losses.add(kind == Loss::bad);
+  if (may_be_nan || kind == Loss::bad) {
     add_bad_losses(at, 1);
+    if (may_be_nan) ++presumed_nans_;
     // With finite gradients the step is applied, also by our scaler.
     if (record.has(Field::norm) && run_.has_fresh_norm) trouble_.end_bad_losses();
   } else {
@@ -316,7 +325,14 @@ void Follower::add_finite_loss(const Event& record, const Position& at) {
   if (had_bad_norm_ && loss != 0) run_.tally.note_guard();
   had_bad_norm_ = run_.tally.has_bad_norms();
 
-  if (run_.finite_losses.count == 0) run_.first_loss = loss;
+  // Zeros before a loss of the usual size only stood in for it, and are no level to rise from.
+  const bool ends_zeros = run_.last_nonzero_loss == 0 && std::abs(loss) >= small_loss;
+  if (run_.finite_losses.count == 0 || ends_zeros) run_.first_loss = loss;
+  if (run_.finite_losses.count > 0 && ends_zeros) {
+    trends_ = {};
+    run_.recent.forget_losses();
+    run_.must_fall = run_.finite_losses.count > 1;
+  }
   const bool is_repeat = run_.finite_losses.count > 0 && loss == run_.last_loss;
   is_repeat ? run_.equal_losses.add() : run_.equal_losses.end();
   run_.loss_before_last = std::exchange(run_.last_loss, loss);
@@ -330,13 +346,19 @@ void Follower::add_finite_loss(const Event& record, const Position& at) {
   if (trends_.loss.score == 0) loss_rise_start_ = at;
   // A loss that starts at 0, as GRPO's does, can only rise. It matters once it is no longer small.
   const bool began_at_zero = std::abs(run_.first_loss) < 1e-6;
-  trends_.observe_loss(at.step.value_or(0), began_at_zero ? std::max(loss, 0.5) : loss, pace_);
+  trends_.observe_loss(at.step.value_or(0), began_at_zero ? std::max(loss, small_loss) : loss,
+                       pace_);
 }
 
 void Follower::end_bad_losses() {
-  const std::uint64_t count = std::exchange(run_.final_bad_losses, {}).count;
+  // A zero is taken for a NaN only if the loss never comes back.
+  const std::uint64_t zeros =
+      std::min(std::exchange(presumed_nans_, 0), run_.final_bad_losses.count);
+  run_.bad_losses.count -= zeros;
+  const std::uint64_t all = std::exchange(run_.final_bad_losses, {}).count;
+  const std::uint64_t count = all - zeros;
   run_.longest_recovered_bad_losses = std::max(run_.longest_recovered_bad_losses, count);
-  if (count > 2) run_.losses_at_last_trouble = run_.finite_losses.count;
+  if (all > 2) run_.losses_at_last_trouble = run_.finite_losses.count;
   trouble_.end_bad_losses();
 }
 

@@ -42,6 +42,11 @@ bool Recent::loss_has_doubled() const {
   return true;
 }
 
+bool Recent::loss_has_fallen() const {
+  return loss_falls(value_count_) ||
+         (value_count_ > values_.size() && first_level_ - level_ > std::abs(first_level_) / 5);
+}
+
 void Recent::restart() {
   const std::uint64_t now = now_;
   *this = {};

@@ -64,6 +64,7 @@ class Recent {
   void set_stride(std::uint64_t steps) { stride_ = steps > 0 ? steps : 1; }
   void lose_steps(std::uint64_t count, bool in_warmup);
   void add_loss(double loss);
+  void forget_losses() { value_count_ = 0; }
   void restart();
 
   // Among the last 100 steps after the warmup. If these lost more than one in twenty, among the
@@ -76,7 +77,11 @@ class Recent {
   // Whether a positive loss ends at over twice its lowest level, with half of its progress undone.
   [[nodiscard]] bool loss_has_doubled() const;
 
+  // Whether it ends well below where it began.
+  [[nodiscard]] bool loss_has_fallen() const;
+
   BadValues losses;
+  BadValues zeros;  // Losses of 0 that nothing vouches for.
   BadValues norms;
 
  private:

@@ -116,7 +116,7 @@ struct Run {
   std::uint64_t skips_unlogged_until = 0;  // Up to this step our scaler may skip without a line.
   std::optional<Quote> unread;             // The last line about trouble that was not understood.
   bool rising = false;                     // The last few samples are far above their level.
-  bool must_fall = false;  // The counter went back as the loss jumped, as at a new launch.
+  bool must_fall = false;  // The loss jumped as the counter went back, or after opening zeros.
   InARow equal_losses;
   InARow equal_norms;
   InARow zero_rates;

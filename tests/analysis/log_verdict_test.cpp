@@ -247,6 +247,42 @@ TEST(ExplainVerdict, ALossThatStartsAtZeroCanStillDiverge) {
   EXPECT_EQ(verdict(start + lines("step {n} loss {n}.5 grad_norm 0.{n}1", 31, 90)), "diverging");
 }
 
+TEST(ExplainVerdict, ZerosBeforeTheFirstLossAreNoTrouble) {
+  for (const std::string norm : {"", " grad_norm 0.0", " grad_norm 0.{n}1", "\ngrad_norm 0.{n}1"}) {
+    const std::string zeros = lines("step {n} loss 0.0" + norm, 1, 300);
+    for (const int steps : {10, 30, 300}) {
+      const std::string log = zeros + for_steps(1, steps, [](int n) {
+                                return fmt::format("step {} loss {} grad_norm 1.{}1\n", 300 + n,
+                                                   2 + (3 / (1 + (0.1 * n))), n);
+                              });
+      EXPECT_EQ(gist(log), "healthy 0 NA") << norm << steps;
+      EXPECT_THAT(findings(log), testing::Not(HasSubstr("not finite")));
+    }
+    const std::string small_or_zero = for_steps(301, 341, [&](int n) {
+      return lines(n % 3 == 0 ? "step {n} loss 0.0" : "step {n} loss 0.000{n}", n, n);
+    });
+    EXPECT_EQ(verdict(zeros + small_or_zero), "healthy") << norm;
+    EXPECT_EQ(verdict(zeros + lines("step {n} loss 900.{n}", 301, 400)), "inconclusive") << norm;
+    EXPECT_EQ(verdict(zeros + lines("step {n} loss 0.0 grad_norm nan", 301, 305)),
+              "nonfinite_loss");
+  }
+  EXPECT_EQ(verdict(lines("step {n} loss 0.0", 1, 300)), "inconclusive");
+  EXPECT_EQ(verdict(lines("{{'loss': 0.0, 'learning_rate': 0.0}}", 1, 9)), "nonfinite_loss");
+}
+
+TEST(ExplainVerdict, ZerosThatTheLossComesBackFromAreNeitherLostStepsNorHealthy) {
+  const std::string gap = training + lines("step {n} loss 0.0", 31, 50);
+  EXPECT_EQ(verdict(gap), "nonfinite_loss");
+  EXPECT_EQ(verdict(gap + lines("step {n} loss {loss}", 51, 60)), "inconclusive");
+  EXPECT_EQ(verdict(gap + lines("step {n} loss {loss}", 51, 99)), "healthy");
+  EXPECT_EQ(verdict(for_steps(
+                1, 200,
+                [](int n) {
+                  return lines(n % 3 == 0 ? "step {n} loss 0.0" : "step {n} loss {loss}", n, n);
+                })),
+            "inconclusive");
+}
+
 TEST(ExplainVerdict, ARunThatLearnsNothingIsNotHealthy) {
   for (const std::string& text :
        {training + lines("step {n} loss 0.0 grad_norm 0.0", 31, 35),
