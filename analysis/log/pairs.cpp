@@ -167,11 +167,16 @@ std::vector<Pair> find_pairs(std::string_view outline, std::string_view lower) {
     // A time, a date, a version or a percentage.
     const bool is_no_figure = after.starts_with(":0:") || after.starts_with("-0-") ||
                               after.starts_with(".0") || after.starts_with("%");
+    // "loss.py:12" is a place in the source, and so is "model.loss:12" in a logger's prefix.
+    const std::string_view name = lower.substr(pair.begin, from + separator.begin - pair.begin);
+    const bool is_a_place = name.ends_with(".py") ||
+                            (is_a_file(name) && lower.substr(at - 1, value->end - at + 1) == ":0");
     const bool is_a_change =
         pair.role.field == Field::scale && (after.starts_with(" to ") || after.starts_with(" ->"));
     const bool is_a_sentence =
         value->is_bad() && separator.has_verb && pair.role.kind != Role::Kind::evaluation;
-    if ((value->kind == Kind::number && is_no_figure) || is_a_change || is_a_sentence)
+    if ((value->kind == Kind::number && (is_no_figure || is_a_place)) || is_a_change ||
+        is_a_sentence)
       pair.role = {};
     // A word with no key may begin one, as in "nan count: 0".
     const bool is_plain_word = value->kind != Kind::number && !separator.is_marked &&

@@ -282,5 +282,15 @@ TEST(ExplainForms, FreeTextHidesNoWordThatMatters) {
   EXPECT_LT(explained(joined + "step 3001 best loss 9.5").run.last_loss, 3);
 }
 
+TEST(ExplainForms, APlaceInTheSourceIsNoFigure) {
+  for (const std::string place : {"[loss_scaler.py:183:update_scale] ", "[loss.py:50] ",
+                                  "loss.py 50 ", "model.loss:908 INFO ", "grad_norm.cpp:7] "}) {
+    const Explanation found = explained(lines(place + "step {n} ce_loss {loss}", 1, 10));
+    EXPECT_EQ(found.verdict, Verdict::healthy) << place;
+    EXPECT_EQ(found.run.last_loss, 2.1) << place;
+    EXPECT_EQ(explained(lines(place + floor_skip, 1, 9)).run.records.count, 0U) << place;
+  }
+}
+
 }  // namespace
 }  // namespace scalekeeper::analysis
