@@ -174,7 +174,7 @@ class Diagnosis {
   void judge_health() {
     std::string doubt = doubt_about_skips();
     if (doubt.empty()) doubt = doubt_about_losses();
-    if (has_unread_line_near_end()) {
+    if (run_.unread && run_.is_near_the_end(run_.unread->records_before)) {
       const Quote& quote = *run_.unread;
       out_.findings.push_back(
           {"unread", quote.at,
@@ -197,13 +197,6 @@ class Diagnosis {
                  ? "This is normal. Steps are skipped now and then, and training goes on."
                  : "Training goes on, and the log shows no skipped step.",
              "");
-  }
-
-  // The end is the last quarter of the lines that report progress, and from 3 to 32 of them.
-  [[nodiscard]] bool has_unread_line_near_end() const {
-    const std::uint64_t records = run_.records.count;
-    return run_.unread &&
-           records - run_.unread->records_before < std::clamp<std::uint64_t>(records / 4, 3, 32);
   }
 
   // Each of these is empty if there is no doubt.
@@ -255,6 +248,10 @@ class Diagnosis {
                           std::min(run_.last_loss, run_.loss_before_last) > 10 * run_.first_loss;
     if (run_.rising || took_off)
       return "The log ends in a sharp rise, before it shows whether that is a spike or divergence.";
+    if (run_.other_rise)
+      return fmt::format(
+          "The log has several losses, and the one at {} ends far above its usual level.",
+          describe(*run_.other_rise));
     if (run_.losses_at_last_trouble && losses > 0 &&
         losses < *run_.losses_at_last_trouble + fewest_losses)
       return "The run was in trouble, and the log shows too little of what came after it.";

@@ -253,6 +253,7 @@ void Follower::restart(const Position& at) {
   trouble_ = {};
   copies_.restart();
   trends_ = {};
+  other_losses_.clear();
   epoch_ = counter_ = -1;
 }
 
@@ -271,6 +272,13 @@ Run Follower::finish() && {
   if (loss.score >= 3 && loss.now - loss.highest > std::abs(loss.highest)) {
     loss.alarmed = true;
     take_trends(run_.finite_losses.last);
+  }
+  for (const auto& [shape, other] : other_losses_) {
+    // A small part of the loss may rise by many times and do no harm.
+    const Trend& trend = other.trends.loss;
+    if (trend.score >= 3 && trend.now - trend.usual > std::abs(run_.last_loss) &&
+        run_.is_near_the_end(other.records_before))
+      run_.other_rise = other.at;
   }
   return std::move(run_);
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <deque>
+#include <map>
 #include <span>
 #include <unordered_set>
 
@@ -93,6 +94,13 @@ class Follower {
   std::uint64_t other_shape_ = 0;
   std::uint64_t other_shape_count_ = 0;  // Its different losses since one of the usual shape.
   double other_loss_ = 0;
+  // The losses in other kinds of line, such as a GAN's second one. Shapes are few.
+  struct OtherLoss {
+    DivergenceDetector trends;
+    Position at;
+    std::uint64_t records_before = 0;
+  };
+  std::map<std::uint64_t, OtherLoss> other_losses_;
 
   // The counters of the latest loss. Each is -1 if the log does not show it.
   double announced_epoch_ = -1;  // By this line or an earlier one.

@@ -39,7 +39,13 @@ bool Follower::is_stray_loss(const Event& record) {
       ++other_shape_count_;
     const bool is_first =
         run_.finite_losses.count == run_.losses_at_last_restart && run_.restarts.count > 0;
-    if (other_shape_count_ < 3 && !is_first) return true;
+    if (other_shape_count_ < 3 && !is_first) {
+      OtherLoss& other = other_losses_[record.shape];
+      other.trends.observe_loss(clock_.at(record).step.value_or(0), record[Field::loss], pace_);
+      other.at = clock_.at(record);
+      other.records_before = run_.records.count;
+      return true;
+    }
     usual_shape_ = record.shape;
   }
   other_shape_count_ = 0;

@@ -165,7 +165,7 @@ class Reader {
   void add(const Slot& slot, std::size_t begin) {
     Clause& clause = figures_.clause;
     if (clause.slots.empty() || slot.field == Field::loss) clause.begin = begin;
-    if (slot.field == Field::trouble || !has(clause.slots, slot.field))
+    if (slot.field == Field::trouble || slot.is_a_part || !has(clause.slots, slot.field))
       clause.slots.push_back(slot);
   }
 
@@ -191,6 +191,14 @@ class Reader {
       // A bare "scale" is the loss scale only beside a loss or a norm.
       if (field == Field::scale && pair->role.priority == 0 && !of_a_step) continue;
       if (pair == used || field == Field::trouble) use(*pair);
+      // Where a line has no total, the loss is the sum of its parts.
+      const bool is_a_part = field == Field::loss && pair > used &&
+                             pair->role.priority == used->role.priority &&
+                             pair->role.priority == 0 && used->value.kind == Kind::number &&
+                             pair->value.kind == Kind::number;
+      if (is_a_part)
+        add({field, pair->value.begin, 0, has_comma(*pair), /*is_a_part=*/true},
+            figures_.clause.begin);
       // A NaN that is not the figure, as in one part of a finite loss, is left to be quoted.
       const bool is_told = used->value.is_bad() && (field == Field::loss || field == Field::norm);
       if (!pair->value.is_bad() || is_told) blank(pair->begin, pair->value.end);
@@ -202,18 +210,21 @@ class Reader {
     figures_ = {};
   }
 
+  [[nodiscard]] bool has_comma(const Pair& pair) const {
+    const std::string_view text = outline_.substr(pair.value.begin);
+    if (!text.starts_with("0,0") && !text.starts_with("-0,0")) return false;
+    return is_row_ ? pair.value.end > pair.value.begin + text.find(',')
+                   : pair.role.field == Field::tick;
+  }
+
   void use(const Pair& pair) {
     const Field field = pair.role.field;
-    const auto& [kind, begin, end] = pair.value;
+    const Kind kind = pair.value.kind;
     if (kind == Kind::null) {
       if (field == Field::loss && !has_evaluation_ && !is_own_)
         add({Field::no_loss, std::nullopt}, pair.begin);
     } else if (kind == Kind::number) {
-      const std::string_view text = std::string_view(rest_).substr(begin);
-      const bool has_comma = text.starts_with("0,0") || text.starts_with("-0,0");
-      add({field, begin, 0,
-           has_comma && (is_row_ ? end > begin + text.find(',') : field == Field::tick)},
-          pair.begin);
+      add({field, pair.value.begin, 0, has_comma(pair)}, pair.begin);
     } else if (pair.value.is_bad()) {
       add({field, std::nullopt, kind == Kind::nan ? NAN : INFINITY}, pair.begin);
       said_.bad_loss = said_.bad_loss || field == Field::loss;

@@ -1,6 +1,7 @@
 // What a log has shown of its run so far.
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 #include <optional>
 #include <string>
@@ -116,6 +117,7 @@ struct Run {
   std::uint64_t skips_unlogged_until = 0;  // Up to this step our scaler may skip without a line.
   std::optional<Quote> unread;             // The last line about trouble that was not understood.
   bool rising = false;                     // The last few samples are far above their level.
+  std::optional<Position> other_rise;      // The same, of a loss that has lines of its own.
   bool must_fall = false;  // The loss jumped as the counter went back, or after opening zeros.
   InARow equal_losses;
   InARow equal_norms;
@@ -140,6 +142,11 @@ struct Run {
   std::optional<std::uint64_t> losses_at_last_trouble;  // Where a run that ended badly ended.
 
   Plotted series;
+
+  // The end is the last quarter of the lines that report progress, and from 3 to 32 of them.
+  [[nodiscard]] bool is_near_the_end(std::uint64_t records_before) const {
+    return records.count - records_before < std::clamp<std::uint64_t>(records.count / 4, 3, 32);
+  }
 };
 
 }  // namespace scalekeeper::analysis

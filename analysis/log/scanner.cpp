@@ -114,6 +114,7 @@ void Scanner::fill(Event& event, const Clause& clause, std::size_t begin) const 
                   ? read_with_commas({at, end}, slot.field)
                   : read_number(at, end, slot.field > Field::norm && slot.field != Field::rate);
     }
+    if (slot.is_a_part) value += event.get(slot.field).value_or(0);
     if (slot.field == Field::trouble && value == 0) continue;
     if (is_plausible(slot.field, value)) event.set(slot.field, value);
   }

@@ -41,7 +41,7 @@ bool say_the_same(const Layout& ours, const Layout& theirs) {
     return one.meaning == other.meaning && one.shape == other.shape &&
            std::ranges::equal(one.slots, other.slots, [](const Slot& a, const Slot& b) {
              return a.field == b.field && a.at.has_value() == b.at.has_value() &&
-                    a.has_comma == b.has_comma &&
+                    a.has_comma == b.has_comma && a.is_a_part == b.is_a_part &&
                     std::bit_cast<std::uint64_t>(a.constant) ==
                         std::bit_cast<std::uint64_t>(b.constant);
            });

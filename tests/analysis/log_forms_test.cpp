@@ -292,5 +292,20 @@ TEST(ExplainForms, APlaceInTheSourceIsNoFigure) {
   }
 }
 
+TEST(ExplainForms, ASteadyLossDoesNotVouchForAnotherThatRises) {
+  const auto log = [](const std::string& first, const std::string& between,
+                      const std::string& second, const std::string& end) {
+    const std::string start = "step {n} " + first + " {loss}" + between + second;
+    return lines(start + " {loss}", 1, 60) + lines(start + end, 61, 90);
+  };
+  for (const auto& [first, second] : {std::pair{"loss_d", "loss_g"}, {"loss_g", "loss_d"}}) {
+    EXPECT_EQ(verdict(log(first, ", ", second, " {n}.5")), "diverging");
+    EXPECT_NE(verdict(log(first, "\nstep {n} ", second, " {n}.5")), "healthy");
+    EXPECT_EQ(verdict(log(first, "\nstep {n} ", second, " {loss}")), "healthy");
+  }
+  EXPECT_EQ(explained("box_loss 1.5, cls_loss 2, kl_loss 9").run.last_loss, 3.5);
+  EXPECT_EQ(explained("box_loss 1.5, cls_loss 2, loss 3").run.last_loss, 3);
+}
+
 }  // namespace
 }  // namespace scalekeeper::analysis
