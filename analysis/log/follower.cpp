@@ -33,17 +33,25 @@ void Follower::calibrate(std::span<const Event> events) {
   // The training loop's loss is the best of the kinds that come often.
   std::map<std::uint64_t, int> count_of_shape;
   int most = 0;
+  int all = 0;
+  int new_ticks = 0;
+  double tick = -1;
   for (const Event& event : events) {
-    if (event.has(Field::loss) && event.shape != 0)
-      most = std::max(most, ++count_of_shape[event.shape]);
+    if (!event.has(Field::loss) || event.shape == 0) continue;
+    most = std::max(most, ++count_of_shape[event.shape]);
+    ++all;
+    if (event.has(Field::tick) && std::exchange(tick, event[Field::tick]) != event[Field::tick])
+      ++new_ticks;
   }
+  // Where each step has one loss under one of many keys, a name or a label has run into the key.
+  keys_vary_ = count_of_shape.size() > 3 && 10 * new_ticks >= 9 * all;
   for (const auto& [shape, count] : count_of_shape) {
     if (5 * count >= 4 * most) usual_shape_ = shape;
   }
   std::vector<double> steps;
   int losses = 0;
   for (const Event& event : events) {
-    if (!event.has(Field::loss) || event.shape != usual_shape_) continue;
+    if (!event.has(Field::loss) || (event.shape != usual_shape_ && !keys_vary_)) continue;
     const auto step = event.has(Field::step) ? event.get(Field::step) : event.get(Field::tick);
     if (step && !steps.empty() && steps.back() == *step) continue;
     if (step) steps.push_back(*step);

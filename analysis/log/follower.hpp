@@ -91,6 +91,7 @@ class Follower {
   } told_;
 
   std::uint64_t usual_shape_ = 0;
+  bool keys_vary_ = false;  // The losses are one series, whatever their shapes.
   std::uint64_t other_shape_ = 0;
   std::uint64_t other_shape_count_ = 0;  // Its different losses since one of the usual shape.
   double other_loss_ = 0;
@@ -112,6 +113,7 @@ class Follower {
 
   // The epoch and step of the latest loss, and who has printed one for it.
   std::pair<double, double> round_{-1, -1};
+  std::optional<std::uint64_t> counted_loss_;  // Its bits, if its line had a counter.
   std::uint64_t round_leader_ = 0;
   std::unordered_set<std::uint64_t> round_sources_;
   Span bad_losses_before_round_;

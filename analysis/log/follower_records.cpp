@@ -1,5 +1,6 @@
 // Follows the lines that report progress: counters, norms, losses and their trends.
 #include <algorithm>
+#include <bit>
 #include <cmath>
 #include <utility>
 
@@ -33,7 +34,7 @@ bool is_power_of_two(double value) {
 // Another kind of line takes over once it has shown three losses in a row.
 bool Follower::is_stray_loss(const Event& record) {
   if (!record.has(Field::loss) || !std::isfinite(record[Field::loss])) return false;
-  if (record.shape != usual_shape_ && !record.has(Field::step)) {
+  if (record.shape != usual_shape_ && !keys_vary_ && !record.has(Field::step)) {
     if (std::exchange(other_shape_, record.shape) != record.shape) other_shape_count_ = 0;
     if (std::exchange(other_loss_, record[Field::loss]) != record[Field::loss])
       ++other_shape_count_;
@@ -154,6 +155,11 @@ bool Follower::burst_is_over() const {
 
 bool Follower::is_another_copy(const Event& record) {
   const double counter = counter_of(record);
+  // Some trainers repeat a step's loss in a line of details, which has no counter.
+  const auto shown = std::bit_cast<std::uint64_t>(record[Field::loss]);
+  if (std::exchange(counted_loss_, counter >= 0 ? std::optional(shown) : std::nullopt) == shown &&
+      counter < 0)
+    return true;
   if (counter >= 0 || record.source == 0) {
     const std::pair now(announced_epoch_, counter);
     const bool is_same_round = std::exchange(round_, now) == now && counter >= 0;

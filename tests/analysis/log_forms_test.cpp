@@ -262,7 +262,7 @@ std::string with_free_text(const std::string& pattern) {
 TEST(ExplainForms, LinesThatDifferInFreeTextAreAllRead) {
   for (const auto& [header, line] : std::vector<std::pair<std::string, std::string>>{
            {"", "step {1} loss {2} file /data/{0}.jpg"},
-           {"", "{0}.jpg: step {1} id={0}{1}, loss {2} and {0}"},
+           {"", "{0}.jpg: step {1} id={0}{1} loss {2} and {0}"},
            {"", R"({{"step": {1}, "prompt": "Say {0}, {1} times.", "loss": {2}}})"},
            {"step,file,loss\n", "{1},{0}.jpg,{2}"}}) {
     const auto run = explained(header + with_free_text(line)).run;
@@ -305,6 +305,16 @@ TEST(ExplainForms, ASteadyLossDoesNotVouchForAnotherThatRises) {
   }
   EXPECT_EQ(explained("box_loss 1.5, cls_loss 2, kl_loss 9").run.last_loss, 3.5);
   EXPECT_EQ(explained("box_loss 1.5, cls_loss 2, loss 3").run.last_loss, 3);
+}
+
+TEST(ExplainForms, EachStepsLossCountsOnce) {
+  const std::string twice = "Iteration {n}, loss = {loss}\n  output #0: loss = {loss}";
+  EXPECT_EQ(explained(lines(twice, 1, 20)).run.finite_losses.count, 20U);
+  EXPECT_EQ(verdict(lines(twice, 1, 20) + "Iteration 21, loss = nan\n  output #0: loss = nan"),
+            "inconclusive");
+  EXPECT_EQ(
+      gist("step 1 cat loss 2.5\nstep 2 dog loss 2.4\nstep 3 owl loss 2.3\nstep 4 elk loss 2.2"),
+      "healthy 0 NA");
 }
 
 }  // namespace
