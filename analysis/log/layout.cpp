@@ -37,6 +37,8 @@ std::uint64_t shape_of(const Pair& loss) {
          (std::hash<std::string>()(loss.key) >> 8);
 }
 
+bool is_perplexity(const Pair& pair) { return pair.role.priority == Role::of_perplexity; }
+
 // The figures of one step. A line has several if steps were printed with no line break.
 struct Figures {
   Clause clause;
@@ -138,6 +140,8 @@ class Reader {
   void take(Pair& pair) {
     follow_context(pair.begin);
     if (is_own_) pair.role = role_in_record(pair.key).value_or(pair.role);
+    // A finite loss can have a perplexity that overflows.
+    if (is_perplexity(pair) && pair.value.kind == Kind::inf) pair.role = {};
     const bool of_training = pair.key.find("train") != std::string::npos;
     if (pair.role.kind == Role::Kind::evaluation ||
         (in_summary_ && !pair.role.gives(Field::floor)) || (in_evaluation_ && !of_training)) {
@@ -197,7 +201,7 @@ class Reader {
                              pair->role.priority == 0 && used->value.kind == Kind::number &&
                              pair->value.kind == Kind::number;
       if (is_a_part)
-        add({field, pair->value.begin, 0, has_comma(*pair), /*is_a_part=*/true},
+        add({field, pair->value.begin, 0, has_comma(*pair), false, /*is_a_part=*/true},
             figures_.clause.begin);
       // A NaN that is not the figure, as in one part of a finite loss, is left to be quoted.
       const bool is_told = used->value.is_bad() && (field == Field::loss || field == Field::norm);
@@ -214,7 +218,7 @@ class Reader {
     const std::string_view text = outline_.substr(pair.value.begin);
     if (!text.starts_with("0,0") && !text.starts_with("-0,0")) return false;
     return is_row_ ? pair.value.end > pair.value.begin + text.find(',')
-                   : pair.role.field == Field::tick;
+                   : pair.role.field == Field::tick || is_perplexity(pair);
   }
 
   void use(const Pair& pair) {
@@ -224,7 +228,7 @@ class Reader {
       if (field == Field::loss && !has_evaluation_ && !is_own_)
         add({Field::no_loss, std::nullopt}, pair.begin);
     } else if (kind == Kind::number) {
-      add({field, pair.value.begin, 0, has_comma(pair)}, pair.begin);
+      add({field, pair.value.begin, 0, has_comma(pair), is_perplexity(pair)}, pair.begin);
     } else if (pair.value.is_bad()) {
       add({field, std::nullopt, kind == Kind::nan ? NAN : INFINITY}, pair.begin);
       said_.bad_loss = said_.bad_loss || field == Field::loss;

@@ -19,6 +19,7 @@ struct Slot {
   std::optional<std::uint32_t> at;  // The number's place in the outline.
   double constant = 0;              // Without a place.
   bool has_comma = false;           // Between its digits.
+  bool is_exponential = false;      // The field is the number's logarithm.
   bool is_a_part = false;           // It is added to what the slots before it gave.
 };
 

@@ -186,6 +186,9 @@ std::vector<Pair> find_pairs(std::string_view outline, std::string_view lower) {
     if (pair.role.field == Field::norm &&
         (after.starts_with(" (nan)") || after.starts_with(" (inf)")))
       pair.value.end += std::string_view(" (nan)").size();
+    // The word for the trouble in "nan count: 0" is understood too.
+    if (pair.role.gives(Field::trouble) && begin < last_name && !speaks_of_trouble(name))
+      pair.begin = from + key_before(lower.substr(from, last_name - 1)).second;
     free_from = after_unit(lower, pair.value.end);
     at = free_from - 1;
     if (!pair.key.empty()) pairs.push_back(std::move(pair));

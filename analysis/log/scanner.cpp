@@ -13,6 +13,9 @@ namespace {
 constexpr char escape = '\x1b';
 constexpr char hard_space = '\xa0';  // Alone in Latin-1, and after 0xc2 in UTF-8.
 
+// One that is rounded to 1 must not pass for a loss of exactly 0.
+constexpr double least_perplexity = 1.0001;
+
 // Removes colour codes, except one that the end of the text cuts off.
 void remove_colours(std::string& text) {
   std::size_t at = std::min(text.find(escape), text.size());
@@ -53,14 +56,14 @@ double time_at(std::string_view text) {
   return seconds;
 }
 
-// In a counter a comma parts thousands. In any other number it is the decimal point, unless the
-// number has a point too.
-double read_with_commas(std::string_view text, Field field) {
+// In a counter or a perplexity a comma parts thousands. In any other number it is the decimal
+// point, unless the number has a point too.
+double read_with_commas(std::string_view text, const Slot& slot) {
   constexpr std::size_t longest = 400;
   text = text.substr(
       0, std::min(text.substr(0, longest).find_first_not_of("0123456789,.eE+-"), longest));
-  const bool of_thousands =
-      field == Field::tick || field == Field::step || text.find('.') != std::string_view::npos;
+  const bool of_thousands = slot.field == Field::tick || slot.field == Field::step ||
+                            slot.is_exponential || text.find('.') != std::string_view::npos;
   std::string number;
   for (std::size_t i = 0; i < text.size(); ++i) {
     if (text[i] != ',') {
@@ -111,9 +114,10 @@ void Scanner::fill(Event& event, const Clause& clause, std::size_t begin) const 
       const char* end = text_.data() + text_.size();
       if (*at == '+') ++at;
       value = slot.has_comma
-                  ? read_with_commas({at, end}, slot.field)
+                  ? read_with_commas({at, end}, slot)
                   : read_number(at, end, slot.field > Field::norm && slot.field != Field::rate);
     }
+    if (slot.is_exponential) value = std::log(std::max(value, least_perplexity));
     if (slot.is_a_part) value += event.get(slot.field).value_or(0);
     if (slot.field == Field::trouble && value == 0) continue;
     if (is_plausible(slot.field, value)) event.set(slot.field, value);

@@ -31,9 +31,12 @@ std::vector<std::string_view> cells_of(std::string_view line, char separator) {
 void join_names(std::vector<std::string_view>& cells) {
   static const Regex two_words(
       R"((?i)^((train|val|eval|test|total|avg)\w* (loss|acc\w*)|grad\w* norm|loss scale|learning rate)$)");
+  // Where wider gaps part the columns, "loss" may also be followed by what it is the loss of.
+  static const Regex named_loss(R"((?i)^loss \w+  )");
   for (std::size_t i = 0; i + 1 < cells.size(); ++i) {
     const std::string_view both(cells[i].begin(), cells[i + 1].end());
-    if (!two_words.is_in(both)) continue;
+    if (!two_words.is_in(both) && !named_loss.is_in({cells[i].begin(), cells.back().end()}))
+      continue;
     cells[i] = both;
     cells.erase(cells.begin() + static_cast<std::ptrdiff_t>(i) + 1);
   }
@@ -80,7 +83,9 @@ std::optional<Table> Table::from_header(std::string_view outline) {
       if (name.find_first_of("=:") != nowhere ||
           (!name.empty() && std::ranges::none_of(name, is_letter) && name.find('0') != nowhere))
         return std::nullopt;
-      std::string key = normal_key(name);
+      // A sentence with a comma in it is no header.
+      if (std::ranges::count(name, ' ') > 8) return std::nullopt;
+      std::string key = name == "#" ? "step" : normal_key(name);
       is_yolo = is_yolo || key == "gpu.mem";
       if (is_yolo && part_of_loss.is_in(key)) key += ".loss";
       const Role role = role_of(key);

@@ -35,15 +35,15 @@ constexpr auto keys = std::to_array<Key>({
   {R"(scalekeeper\.loss.not.finite$)", {figure, Field::trouble}},
 
   {R"(\bmin.loss.scale$)", {figure, Field::floor}},
-  {R"(\b(val|valid|validation|eval|evaluation|test|testing|dev|cv|heldout)(loss)?\b[^ ]*( \S*(loss|norm)\S*)?$|\b(validation|val|eval|test) (avg|average|mean|total) loss$)", {evaluation}},
+  {R"(\b(val|valid|validation|eval|evaluation|test|testing|dev|cv|heldout)(loss)?\b[^ ]*( \S*(loss|norm|ppl|perplexity)\S*)?$|\b(validation|val|eval|test) (avg|average|mean|total) loss$)", {evaluation}},
   {R"(\b(best|lowest|min|minimum|max|maximum|init|initial|use|prev|previous)\b.*(loss|norm|scale|step|iter|epoch))", {unrelated}},
   {R"((loss|norm|scale)\w*\b.*\b(weights?|coefs?|coeff|lambda|alpha|beta|ratio|threshold|window|time|ms|fn|type|std|var|min|max|best|count|tokens|interval|power|rate|diff|delta|eps|clip|mask\.sum)$)", {unrelated}},
   {R"(\b(weight|lambda|coef|time|timing|timer)\.\S*loss|\b(logit|lr|guidance|cfg|noise|img|image|lora|reward|layer|depth|width|multi|time)s?.?scal\w+$)", {unrelated}},
 
   {R"(\b(lg|log).loss.scale$)", {figure, Field::log_scale}},
-  {R"((loss|grad|gradient|amp|fp|cur|current|scaler).?scal(e|er|ing)(.value|.factor)?$)", {figure, Field::scale, 1}},
+  {R"((loss|cost|grad|gradient|amp|fp|cur|current|scaler).?scal(e|er|ing)(.value|.factor)?$)", {figure, Field::scale, 1}},
   {R"((^| |\b(train|training|optim|optimizer)\.)scaler?$)", {figure, Field::scale}},
-  {R"(\b(skipped|skips|skip|nans?|infs?|overflows?|overflowed|non.?finite)(\b[^ ]*| (steps|iterations|iters|batches|updates|count|loss|losses))$)", {figure, Field::trouble}},
+  {R"(\b(skipped|skips|skip|nans?|infs?|overflows?|overflowed|non.?finite)(\b[^ ]*| (steps|iterations|iters|batches|updates|count|loss|losses|cond|flag|status|detected|found))$)", {figure, Field::trouble}},
 
   {R"((^| |\b(train|training|total|global|actor|optim)\.)(g|grad|grads|gradient|total|global).?norm$)", {figure, Field::norm, 1}},
   {R"(\bgnorm|grad(s|ient|ients)?.?((l|global|total).)?norm[^ ]*$|\bnorm.(of.)?grad\w*(.global|.total)?$|(^| )norm$|\btotal.norm$)", {figure, Field::norm}},
@@ -54,12 +54,13 @@ constexpr auto keys = std::to_array<Key>({
   {R"(\b(kl|entropy|aux|reg|regularization|z|balanc\w+).?loss$)", {figure, Field::loss, -1}},
   {R"(loss[^ ]*( [^ ]+)?$)", {figure, Field::loss}},
   {R"((^| |\btrain\w*\.)(l\.(g|d|pix|total|percep|gan|rec)\b[^ ]*|xent|nll|ce|mse|cost|cross.?entropy)$)", {figure, Field::loss, -1}},
+  {R"((^| |\btrain\w*\.)(ppl|perplexity)$)", {figure, Field::loss, Role::of_perplexity}},
 
   {R"(\bnum.updates$)", {figure, Field::step}},
   {R"(\b(total|per|warmup|every|num|logging|save|accumulation|micro|data).(steps?|iters?|iterations?|batch|batches|epoch)$)", {unknown}},
   {R"(\b(global|current|cur).?(steps?|iter)$)", {figure, Field::tick, 2}},
-  {R"((^| |^\.|\b(train|training|trainer|num)\.)(steps?|iters?|iterations?|itr|updates)$)", {figure, Field::tick, 1}},
-  {R"((^| )(it|batch|batch.(idx|id))$)", {figure, Field::tick}},
+  {R"((^| |^\.|\b(train|training|trainer|num)\.)(steps?|iters?|iterations?|itr|updates?)$)", {figure, Field::tick, 1}},
+  {R"((^| )(it|up|batch|batch.(idx|id))$)", {figure, Field::tick}},
   {R"((^| |\b(train|training|current|global)\.)(epoch|ep)$)", {figure, Field::epoch}},
   {R"((^| )rank$)", {figure, Field::rank}},
   {R"((^|\.)learning\.rate$)", {figure, Field::rate}},
@@ -72,10 +73,15 @@ std::string word(const std::string& any_of) { return "(?:^|[^a-z])(?:" + any_of 
 const std::string not_finite =
     R"(\b(nans?|nanx+|qnan|infs?|infinite|infinity|non-?finite|(not|isn't) finite|overflow\w*|invalid (loss|grad\w*))\b)";
 
+// A metric such as "RelativeError: 0.1" is none.
+const std::string crash =
+    R"(traceback \(most|\w(error|exception): +[^0 ]|out of memory|segmentation fault|core dumped|\bsig(kill|segv|abrt)\b|\bkilled\b)";
+
 const std::string worth_reading =
-    R"(loss|norm|scal|finite|(over|under)flow|skip|diverg|explod|gpu_mem|floatingpoint|traceback|)"
+    crash + "|" +
+    R"(loss|norm|scal|finite|(over|under)flow|skip|diverg|explod|gpu_mem|floatingpoint|)"
     R"((^|[^a-z])(is|q)?(nan|inf|infinity)[sx]*($|[^a-z])|#in|\xe2\x88\x9e|0 */ *[0?]|0it |0 avg|)"
-    R"((step|iter\w*|itr|epoch|updates|l_\w+|xent|nll|\bce|mse|cost|entropy)s?[ "':=\[|]+-?0|)"
+    R"((step|iter\w*|itr|epoch|updates|l_\w+|xent|nll|\bce|mse|cost|entropy|ppl|perplexity)s?[ "':=\[|]+-?0|)"
     R"(running training|engine config|json = |fp0\w* \.\.|training failed|step 0:)";
 
 // The group holds a word for evaluation. A word inside a path or a longer name does not count.
@@ -178,6 +184,13 @@ bool may_change_the_reading(std::string_view names) {
 
 std::optional<bool> turns_to_evaluation(std::string_view text) {
   static const Regex last("^.*" + phase);
+  static const Regex quoted_prose(R"(: *"([^" ]* ){3}([^"\\]|\\.)*")");
+  std::string own_words;
+  if (text.find('"') != std::string_view::npos && last.is_in(text)) {
+    own_words = text;
+    RE2::GlobalReplace(&own_words, quoted_prose, " ");
+    text = own_words;
+  }
   re2::StringPiece of_evaluation;
   if (!last.is_in(text) || !RE2::PartialMatch(text, last, &of_evaluation)) return std::nullopt;
   return !of_evaluation.empty();
@@ -188,7 +201,7 @@ bool speaks_of_trouble(std::string_view text) {
       word("q?nanx*|nans|infs?|isnan|isinf|infinite|infinity|non.?finite|finite|"
            "(over|under)flow[a-z]*|skip[a-z]*|(grad|loss|un)?scal(e|er|ed|ing)|diverg(ed|ing)|"
            "explod[a-z]*|floatingpointerror") +
-      R"(|traceback \(most|0\.#in[df]|\xe2\x88\x9e)");
+      "|" + crash + R"(|0\.#in[df]|\xe2\x88\x9e)");
   return trouble.is_in(text);
 }
 

@@ -19,6 +19,9 @@ struct Role {
     unrelated,   // It only sounds important, as `logit_scale` and `best_loss` do.
   };
 
+  // The lowest priority. Such a key gives the exponential of the loss.
+  static constexpr int of_perplexity = -2;
+
   Kind kind = Kind::unknown;
   Field field = Field::loss;
   int priority = 0;  // Of a line's keys for one field, the first of the highest priority is used.
@@ -44,6 +47,7 @@ bool may_change_the_reading(std::string_view names);
 // The functions below take an outline in lower case.
 
 // Whether the last word of the text that tells training from evaluation says evaluation.
+// The words of a quoted prompt or answer do not count.
 std::optional<bool> turns_to_evaluation(std::string_view text);
 
 // NaN, Inf, an overflow, a skip, a scale or a crash.

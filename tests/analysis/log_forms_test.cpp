@@ -27,7 +27,7 @@ TEST(ExplainForms, AnyKeyThatNamesATrainingLossCounts) {
   for (const std::string key :
        {"avr_loss=", "train_loss_step=", "actor/pg_loss:", "Training Loss: ", "trainLoss ",
         "lossG = ", "\"loss/total\": ", "Loss content: ", "l_pix: ", "xent: ", "loss (avg): ",
-        "loss: [", "loss is ", "0.3s/it loss ", "max mem: 91 loss ",
+        "loss: [", "loss is ", "Cost ", "0.3s/it loss ", "max mem: 91 loss ",
         "loss_0: 1.5 loss_1: 1.5 total_loss: ", "loss=tensor("}) {
     const std::string start = lines("it {n} " + key + "{loss}", 1, 9);
     EXPECT_EQ(verdict(start), "healthy") << key;
@@ -99,7 +99,8 @@ TEST(ExplainForms, ReadsTheUsualWaysOfSayingThatARunStopped) {
 TEST(ExplainForms, ALineAboutTroubleThatWasNotUnderstoodRulesOutHealthyAndIsQuoted) {
   for (const char* line :
        {"Warning: NaN or Inf found in input tensor.", "step 31 objective nan", "overflow!",
-        "batch skipped", "Grad scale is small: 1e-26", "step 31 loss 2.0 reward: nan",
+        "batch skipped", "RuntimeError: CUDA error: unknown", "CUDA out of memory.", "Killed",
+        "Segmentation fault", "Grad scale is small: 1e-26", "step 31 loss 2.0 reward: nan",
         "step 31 loss 2.0 loss_mask nan", "step 31 loss 2.0 num_overflows: 7",
         "step 31 loss 2.0 (nan)",
         "Traceback (most recent call last):", "NaN gradients: skipped 50 of the last 60 steps",
@@ -112,6 +113,7 @@ TEST(ExplainForms, ALineAboutTroubleThatWasNotUnderstoodRulesOutHealthyAndIsQuot
   EXPECT_THAT(findings(training + "\x07skip\x08"), HasSubstr(R"(\x07skip\x08)"));
   for (const char* line :
        {"step 31 loss 2.0 overflow: False nan_count: 0", "INFO inference with nanoGPT",
+        "RelativeError: 0.1", "step 31 loss 2.0 overflow cond: False",
         "val_loss improved from inf to 2.1", "step 31 loss 2.0 grad_norm 1.5 (inf)"}) {
     EXPECT_EQ(verdict(training + line), "healthy") << line;
   }
@@ -286,7 +288,7 @@ TEST(ExplainForms, APlaceInTheSourceIsNoFigure) {
   for (const std::string place : {"[loss_scaler.py:183:update_scale] ", "[loss.py:50] ",
                                   "loss.py 50 ", "model.loss:908 INFO ", "grad_norm.cpp:7] "}) {
     const Explanation found = explained(lines(place + "step {n} ce_loss {loss}", 1, 10));
-    EXPECT_EQ(found.verdict, Verdict::healthy) << place;
+    EXPECT_EQ(found.run.finite_losses.count, 10U) << place;
     EXPECT_EQ(found.run.last_loss, 2.1) << place;
     EXPECT_EQ(explained(lines(place + floor_skip, 1, 9)).run.records.count, 0U) << place;
   }
@@ -315,6 +317,30 @@ TEST(ExplainForms, EachStepsLossCountsOnce) {
   EXPECT_EQ(
       gist("step 1 cat loss 2.5\nstep 2 dog loss 2.4\nstep 3 owl loss 2.3\nstep 4 elk loss 2.2"),
       "healthy 0 NA");
+}
+
+TEST(ExplainForms, APerplexityStandsInForALossThatIsNotShown) {
+  const std::string start = lines("Iter {n} ; PPL {to} ;", 1, 9);
+  EXPECT_EQ(verdict(start + "Validation perplexity: nan"), "healthy");
+  EXPECT_DOUBLE_EQ(explained(start).run.last_loss, std::log(128));
+  EXPECT_EQ(verdict(start + lines("Iter {n} ; PPL nan ;", 10, 11)), "nonfinite_loss");
+  EXPECT_EQ(verdict(training + lines("perplexity inf", 1, 3)), "inconclusive");
+  EXPECT_EQ(explained("ppl 7.4 loss 2").run.last_loss, 2);
+  EXPECT_DOUBLE_EQ(explained("train/Perplexity=195,153").run.last_loss, std::log(195'153));
+}
+
+TEST(ExplainForms, TheWordsOfAPromptDoNotMakeALineOneOfEvaluation) {
+  EXPECT_EQ(verdict(training + lines(R"({{"prompt": "Write a test for it", "loss": NaN}})", 1, 2)),
+            "nonfinite_loss");
+  EXPECT_EQ(verdict(training + lines(R"({{"split": "test", "loss": NaN}})", 1, 2)), "healthy");
+}
+
+TEST(ExplainForms, AColumnMayNameWhatItIsTheLossOf) {
+  const Explanation found = explained("E   #    LOSS TAGGER  LOSS NER  SCORE\n" +
+                                      lines("0  {tens}  0.5  {loss}  0.9", 1, 10));
+  EXPECT_EQ(found.verdict, Verdict::healthy);
+  EXPECT_EQ(found.run.last_loss, 2.6);
+  EXPECT_EQ(found.run.finite_losses.last.step, 100U);
 }
 
 }  // namespace
