@@ -38,13 +38,14 @@ enum class Field : std::uint8_t {
   trouble,    // A counter of skips or NaNs whose exact meaning is unknown.
   factor,     // What `scale` is still to be multiplied by.
   log_scale,  // The base-2 logarithm of `scale`.
+  parts,      // How many were added to the first part of the loss, not counting zeros.
 };
 
 inline constexpr auto field_names = std::to_array<std::string_view>(
-    {"loss",  "norm",    "tick",    "step",      "bar",      "epoch",     "length",
-     "scale", "from",    "total",   "recent",    "nans",     "floor",     "fp16",
-     "rank",  "id",      "own",     "optimizer", "stalling", "diverging", "clipped",
-     "rate",  "no_loss", "trouble", "factor",    "log_scale"});
+    {"loss",  "norm",    "tick",    "step",      "bar",       "epoch",     "length",
+     "scale", "from",    "total",   "recent",    "nans",      "floor",     "fp16",
+     "rank",  "id",      "own",     "optimizer", "stalling",  "diverging", "clipped",
+     "rate",  "no_loss", "trouble", "factor",    "log_scale", "parts"});
 
 // What a piece of a line means, besides its fields.
 enum class Meaning : std::uint8_t {

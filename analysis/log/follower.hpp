@@ -80,6 +80,7 @@ class Follower {
   bool norm_varies_ = false;
   double last_norm_ = 0;
   bool has_new_norm_ = false;  // Since the loss before, in this line or in one of its own.
+  double most_parts_ = 0;
   InARow zero_losses_;
   std::uint64_t presumed_nans_ = 0;  // The doubtful zeros among the final bad losses.
 

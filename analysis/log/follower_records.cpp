@@ -338,9 +338,13 @@ void Follower::add_finite_loss(const Event& record, const Position& at) {
   had_bad_norm_ = run_.tally.has_bad_norms();
 
   // Zeros before a loss of the usual size only stood in for it, and are no level to rise from.
-  const bool ends_zeros = run_.last_nonzero_loss == 0 && std::abs(loss) >= small_loss;
-  if (run_.finite_losses.count == 0 || ends_zeros) run_.first_loss = loss;
-  if (run_.finite_losses.count > 0 && ends_zeros) {
+  // Nor is the sum of the other parts, when one more is switched on.
+  const double parts = record.get(Field::parts).value_or(0);
+  const bool has_new_level = (run_.last_nonzero_loss == 0 && std::abs(loss) >= small_loss) ||
+                             (parts > most_parts_ && loss > 1.5 * run_.last_loss);
+  most_parts_ = std::max(most_parts_, parts);
+  if (run_.finite_losses.count == 0 || has_new_level) run_.first_loss = loss;
+  if (run_.finite_losses.count > 0 && has_new_level) {
     trends_ = {};
     run_.recent.forget_losses();
     run_.must_fall = run_.finite_losses.count > 1;

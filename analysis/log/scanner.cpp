@@ -118,7 +118,11 @@ void Scanner::fill(Event& event, const Clause& clause, std::size_t begin) const 
                   : read_number(at, end, slot.field > Field::norm && slot.field != Field::rate);
     }
     if (slot.is_exponential) value = std::log(std::max(value, least_perplexity));
-    if (slot.is_a_part) value += event.get(slot.field).value_or(0);
+    if (slot.is_a_part) {
+      const double sum = event.get(slot.field).value_or(0);
+      if (value != 0 && sum != 0) event.set(Field::parts, event.get(Field::parts).value_or(0) + 1);
+      value += sum;
+    }
     if (slot.field == Field::trouble && value == 0) continue;
     if (is_plausible(slot.field, value)) event.set(slot.field, value);
   }

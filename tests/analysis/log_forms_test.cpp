@@ -305,6 +305,9 @@ TEST(ExplainForms, ASteadyLossDoesNotVouchForAnotherThatRises) {
     EXPECT_NE(verdict(log(first, "\nstep {n} ", second, " {n}.5")), "healthy");
     EXPECT_EQ(verdict(log(first, "\nstep {n} ", second, " {loss}")), "healthy");
   }
+  EXPECT_EQ(verdict(lines("step {n} rec_loss 0.1{n} gan_loss 0", 1, 60) +
+                    lines("step 10{n} rec_loss 0.1 gan_loss {to}", 1, 9)),
+            "healthy");
   EXPECT_EQ(explained("box_loss 1.5, cls_loss 2, kl_loss 9").run.last_loss, 3.5);
   EXPECT_EQ(explained("box_loss 1.5, cls_loss 2, loss 3").run.last_loss, 3);
 }
