@@ -307,6 +307,7 @@ void Follower::take_loss(const Event& record, const Position& at) {
     run_.stride = clock_.elapsed() - elapsed_at_last_loss_;
   elapsed_at_last_loss_ = clock_.elapsed();
   run_.missing_losses.end();
+  if (run_.finite_losses.count == 0) run_.missing_losses = {};
   const Loss kind = kind_of(loss, has_norm);
   // Zeros that came and went before are what this loss does.
   kind == Loss::doubtful_zero ? zero_losses_.add() : zero_losses_.end();
@@ -346,6 +347,7 @@ void Follower::add_finite_loss(const Event& record, const Position& at) {
   if (run_.finite_losses.count == 0 || has_new_level) run_.first_loss = loss;
   if (run_.finite_losses.count > 0 && has_new_level) {
     trends_ = {};
+    run_.equal_losses = {};
     run_.recent.forget_losses();
     run_.must_fall = run_.finite_losses.count > 1;
   }

@@ -187,6 +187,7 @@ class Reader {
 
   void close_figures() {
     const bool of_a_step = figures_.has_loss || best_for(Field::norm) != nullptr;
+    const bool has_tick = best_for(Field::tick) != nullptr;
     std::array<const Pair*, field_names.size()> best{};
     for (const Pair* pair : figures_.pairs) {
       const Field field = pair->role.field;
@@ -194,6 +195,8 @@ class Reader {
       if (used == nullptr) used = best_for(field);
       // A bare "scale" is the loss scale only beside a loss or a norm.
       if (field == Field::scale && pair->role.priority == 0 && !of_a_step) continue;
+      // A perplexity that no step is named for is most often an evaluation's.
+      if (is_perplexity(*pair) && !has_tick) continue;
       if (pair == used || field == Field::trouble) use(*pair);
       // Where a line has no total, the loss is the sum of its parts.
       const bool is_a_part = field == Field::loss && pair > used &&

@@ -13,9 +13,6 @@ namespace {
 constexpr char escape = '\x1b';
 constexpr char hard_space = '\xa0';  // Alone in Latin-1, and after 0xc2 in UTF-8.
 
-// One that is rounded to 1 must not pass for a loss of exactly 0.
-constexpr double least_perplexity = 1.0001;
-
 // Removes colour codes, except one that the end of the text cuts off.
 void remove_colours(std::string& text) {
   std::size_t at = std::min(text.find(escape), text.size());
@@ -117,7 +114,12 @@ void Scanner::fill(Event& event, const Clause& clause, std::size_t begin) const 
                   ? read_with_commas({at, end}, slot)
                   : read_number(at, end, slot.field > Field::norm && slot.field != Field::rate);
     }
-    if (slot.is_exponential) value = std::log(std::max(value, least_perplexity));
+    if (slot.is_exponential && value <= 1) {
+      // Rounding has left nothing of the loss.
+      event.set(Field::no_loss, 1);
+      continue;
+    }
+    if (slot.is_exponential) value = std::log(value);
     if (slot.is_a_part) {
       const double sum = event.get(slot.field).value_or(0);
       if (value != 0 && sum != 0) event.set(Field::parts, event.get(Field::parts).value_or(0) + 1);

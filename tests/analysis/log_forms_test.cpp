@@ -328,8 +328,10 @@ TEST(ExplainForms, APerplexityStandsInForALossThatIsNotShown) {
   EXPECT_DOUBLE_EQ(explained(start).run.last_loss, std::log(128));
   EXPECT_EQ(verdict(start + lines("Iter {n} ; PPL nan ;", 10, 11)), "nonfinite_loss");
   EXPECT_EQ(verdict(training + lines("perplexity inf", 1, 3)), "inconclusive");
+  EXPECT_EQ(verdict(lines("ppl: {to}", 1, 9)), "inconclusive");
+  EXPECT_EQ(verdict(start + lines("Iter {n} ; PPL 1.00 ;", 10, 15)), "inconclusive");
   EXPECT_EQ(explained("ppl 7.4 loss 2").run.last_loss, 2);
-  EXPECT_DOUBLE_EQ(explained("train/Perplexity=195,153").run.last_loss, std::log(195'153));
+  EXPECT_DOUBLE_EQ(explained("step 1 train/Perplexity=195,153").run.last_loss, std::log(195'153));
 }
 
 TEST(ExplainForms, TheWordsOfAPromptDoNotMakeALineOneOfEvaluation) {
