@@ -113,7 +113,11 @@ std::optional<std::vector<Pair>> Table::read_row(std::string_view lower) const {
   bool has_a_figure = false;
   for (std::size_t i = 0; i < std::min(cells.size(), columns.size()); ++i) {
     const Pair& column = columns[i];
-    const std::optional<Value> value = value_in(lower, cells[i], column);
+    std::optional<Value> value = value_in(lower, cells[i], column);
+    // A spreadsheet's "#NUM!" or "1 234" costs its cell, and not the whole row.
+    if (!value && separator != ' ' && cells.size() == columns.size() &&
+        (cells[i][0] == '#' || cells[i][0] == '0'))
+      value = value_in(lower, cells[i].substr(0, 0), column);
     const bool is_figure = column.role.kind == Role::Kind::figure;
     if (!value && is_figure) return std::nullopt;
     if (!value) continue;

@@ -198,6 +198,10 @@ TEST(ExplainForms, RowsThatLoseTheirLossAreNotHealthy) {
   EXPECT_EQ(verdict("loss\n" + lines("{loss}", 1, 20)), "healthy");
   EXPECT_EQ(verdict("step,loss\n" + lines("{n},{loss}", 1, 20) + lines("{n},", 21, 26)),
             "inconclusive");
+  const std::string start = "step;loss\n" + lines("{n};{loss}", 1, 20);
+  EXPECT_EQ(verdict(start + lines("{n};#NUM!", 21, 26)), "inconclusive");
+  EXPECT_EQ(verdict(start + lines("{n};1 0{n},5", 21, 26)), "inconclusive");
+  EXPECT_EQ(verdict(start + lines("1 0{n};nan", 21, 26)), "nonfinite_loss");
   EXPECT_EQ(verdict(training + lines(R"({{"step": {n}, "loss": null}})", 31, 36)), "inconclusive");
 }
 
