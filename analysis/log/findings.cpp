@@ -14,7 +14,8 @@ std::string counted(std::uint64_t count, std::string_view one, std::string_view 
 }
 
 std::string where(const Span& span) {
-  if (span.first.line == span.last.line) return "at " + describe(span.first);
+  if (span.first.line == span.last.line && span.first.step == span.last.step)
+    return "at " + describe(span.first);
   return fmt::format("from {} to {}", describe(span.first), describe(span.last));
 }
 

@@ -352,5 +352,10 @@ TEST(ExplainForms, AColumnMayNameWhatItIsTheLossOf) {
   EXPECT_EQ(found.run.finite_losses.last.step, 100U);
 }
 
+TEST(ExplainForms, StepsInOneLineAreToldFromFirstToLast) {
+  EXPECT_THAT(findings(R"([{"step": 1, "loss": NaN}, {"step": 2, "loss": NaN}])"),
+              HasSubstr("from step 1 (line 1) to step 2 (line 1)"));
+}
+
 }  // namespace
 }  // namespace scalekeeper::analysis
