@@ -7,9 +7,6 @@
 namespace scalekeeper::analysis {
 namespace {
 
-// A block and all that is made from it stay in a core's own cache.
-constexpr std::size_t block_bytes = std::size_t{1} << 16;
-
 // Only ASCII means anything to the readers, so every other code unit becomes a question mark.
 void narrow_utf16(std::string& text, std::size_t from, std::size_t low) {
   std::size_t size = from;

@@ -11,6 +11,9 @@ namespace scalekeeper::analysis {
 // Reads a text in blocks. It is UTF-8 with any stray bytes, or UTF-16 with a byte order mark.
 class TextReader {
  public:
+  // A block and all that is made from it stay in a core's own cache.
+  static constexpr std::size_t block_bytes = std::size_t{1} << 16;
+
   explicit TextReader(std::istream& in) : in_(in) {}
 
   // Returns false at the end. Throws InputError for a binary file.
