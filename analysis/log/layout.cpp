@@ -356,7 +356,9 @@ class Reader {
 
 Layout layout_of(std::string_view outline, const Tables& tables) {
   // Most prose is passed over before anything is made for it.
-  if (!tables.current && !tables.announced && !is_worth_reading(outline)) return {};
+  const bool may_be_row =
+      (tables.current || tables.announced) && outline.find('0') != std::string_view::npos;
+  if (!may_be_row && !is_worth_reading(outline)) return {};
   return Reader(outline).read(tables);
 }
 

@@ -29,8 +29,8 @@ struct Clause {
   Cause cause = Cause::none;
   std::vector<Slot> slots{};
   std::uint64_t shape = 0;
-  std::size_t begin = 0;                 // In the outline, as is the next.
-  std::optional<std::size_t> time_at{};  // The time of day of a skip.
+  std::size_t begin = 0;                   // In the outline, as is the next.
+  std::optional<std::uint32_t> time_at{};  // The time of day of a skip.
 };
 
 // A line of prose can look like a header, so a header takes over only with its first row.

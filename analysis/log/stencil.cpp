@@ -12,16 +12,23 @@ namespace {
 
 constexpr std::size_t nowhere = std::string_view::npos;
 
-// Where the sections of a line begin: at its start, and at each number that is read.
-std::vector<std::uint32_t> starts_of(const Layout& layout) {
-  std::vector<std::uint32_t> starts;
-  for (const Clause& clause : layout.clauses) {
-    for (const Slot& slot : clause.slots) {
-      if (slot.at) starts.push_back(*slot.at);
+bool is_in_word(char c) { return is_letter(c) || c == '0'; }
+
+// Each number that is read has a place, and so has a skip's time.
+void for_each_place(auto& layout, const auto& visit) {
+  for (auto& clause : layout.clauses) {
+    for (auto& slot : clause.slots) {
+      if (slot.at) visit(*slot.at);
     }
+    if (clause.time_at) visit(*clause.time_at);
   }
+}
+
+// A line's sections begin at its start and at each place.
+std::vector<std::uint32_t> starts_of(const Layout& layout) {
+  std::vector<std::uint32_t> starts{0};
+  for_each_place(layout, [&](std::uint32_t place) { starts.push_back(place); });
   std::ranges::sort(starts);
-  starts.insert(starts.begin(), 0);
   return starts;
 }
 
@@ -31,14 +38,11 @@ std::string_view section_of(std::string_view outline, const std::vector<std::uin
       .substr(starts[index]);
 }
 
-std::size_t section_at(const std::vector<std::uint32_t>& starts, std::uint32_t place) {
-  return std::ranges::upper_bound(starts, place) - starts.begin() - 1;
-}
-
 // They make the same events from their first number, their second, and so on.
 bool say_the_same(const Layout& ours, const Layout& theirs) {
   const auto is_alike = [&](const Clause& one, const Clause& other) {
-    return one.meaning == other.meaning && one.shape == other.shape &&
+    return one.meaning == other.meaning && one.cause == other.cause && one.shape == other.shape &&
+           one.time_at.has_value() == other.time_at.has_value() &&
            std::ranges::equal(one.slots, other.slots, [](const Slot& a, const Slot& b) {
              return a.field == b.field && a.at.has_value() == b.at.has_value() &&
                     a.has_comma == b.has_comma && a.is_a_part == b.is_a_part &&
@@ -52,6 +56,7 @@ bool say_the_same(const Layout& ours, const Layout& theirs) {
 
 // Whether what follows the text could be the value of a key that we read.
 bool ends_in_a_known_key(std::string_view text) {
+  if (text.empty() || is_in_name(text.back())) return false;
   while (!text.empty() && !is_in_name(text.back())) text.remove_suffix(1);
   const auto name = std::ranges::find_if_not(text.rbegin(), text.rend(), is_in_name).base();
   return role_of(normal_key({name, text.end()})).kind == Role::Kind::figure;
@@ -59,26 +64,25 @@ bool ends_in_a_known_key(std::string_view text) {
 
 }  // namespace
 
-bool Stencil::suits(const Layout& layout) {
-  return layout.is_worth_reading && !layout.new_tables &&
-         std::ranges::all_of(layout.clauses, [](const Clause& clause) {
-           return clause.meaning == Meaning::figures || clause.meaning == Meaning::unread;
-         });
-}
+bool Stencil::suits(const Layout& layout) { return layout.is_worth_reading && !layout.new_tables; }
 
 Stencil::Stencil(std::string_view outline, Layout layout)
     : layout_(std::move(layout)), starts_(starts_of(layout_)) {
   for (std::size_t i = 0; i < starts_.size(); ++i)
     sections_.push_back({std::string(section_of(outline, starts_, i)), ""});
-  for (const Clause& clause : layout_.clauses) {
-    for (const Slot& slot : clause.slots)
-      section_of_slot_.push_back(section_at(starts_, slot.at.value_or(0)));
-  }
+  for_each_place(layout_, [&](std::uint32_t place) {
+    section_of_place_.push_back(std::ranges::upper_bound(starts_, place) - starts_.begin() - 1);
+  });
+  is_a_sentence_ = std::ranges::any_of(layout_.clauses, [](const Clause& clause) {
+    return clause.meaning != Meaning::figures && clause.meaning != Meaning::unread;
+  });
 }
 
-// `text` is what is in the hole, and then the tail.
+// `text` is the section's head, what is in the hole, and the tail.
 bool Stencil::may_fill(const Section& section, std::string_view text) const {
-  const std::string_view hole = text.substr(0, text.size() - section.tail.size());
+  const std::size_t begin = section.head.size();
+  const std::size_t end = text.size() - section.tail.size();
+  const std::string_view hole = text.substr(begin, end - begin);
   if (section.is_padding) {
     // Blanks, or a progress bar.
     return std::ranges::all_of(hole,
@@ -91,7 +95,8 @@ bool Stencil::may_fill(const Section& section, std::string_view text) const {
         (!is_quoted && hole.find(layout_.separator) != nowhere))
       return false;
   }
-  return !may_change_the_reading(text.substr(0, hole.size() + 1));
+  if (is_a_sentence_ && hole.find(' ') != nowhere) return false;
+  return !may_change_the_reading(text.substr(0, end + 1).substr(begin > 0 ? begin - 1 : 0));
 }
 
 bool Stencil::widen(Section& section, std::string_view text, std::size_t index) const {
@@ -103,11 +108,13 @@ bool Stencil::widen(Section& section, std::string_view text, std::size_t index) 
   std::size_t tail =
       std::mismatch(text.rbegin(), text.rend(), old_tail.rbegin(), old_tail.rend()).first -
       text.rbegin();
-  // A hole takes whole names, and leaves the number before it alone.
-  while (head > 0 && is_in_name(text[head - 1])) --head;
+  // A hole takes whole words, and leaves the number before it alone.
+  while (head > 0 && is_in_word(text[head - 1])) --head;
   tail = std::min(tail, std::min(text.size(), known.size()) - head);
-  while (tail > 0 && is_in_name(text[text.size() - tail])) --tail;
-  if (head < (index == 0 ? layout_.label_size : 1)) return false;
+  while (tail > 0 && is_in_word(text[text.size() - tail])) --tail;
+  if (index == 0 ? head < layout_.label_size
+                 : std::ranges::all_of(text.substr(0, head), is_in_name))
+    return false;
 
   section = {known.substr(0, head), known.substr(known.size() - tail), /*has_hole=*/true};
   const bool is_last = index + 1 == sections_.size();
@@ -115,8 +122,7 @@ bool Stencil::widen(Section& section, std::string_view text, std::size_t index) 
   section.is_padding =
       layout_.separator == 0 && ((!is_last && std::ranges::none_of(section.tail, is_letter)) ||
                                  ends_in_a_known_key(section.head));
-  return may_fill(section, std::string_view(known).substr(head)) &&
-         may_fill(section, text.substr(head));
+  return may_fill(section, known) && may_fill(section, text);
 }
 
 bool Stencil::widen(std::string_view outline, const Layout& layout) {
@@ -136,22 +142,19 @@ bool Stencil::fit(std::string_view outline) {
     const Section& section = sections_[i];
     starts_[i] = static_cast<std::uint32_t>(outline.size() - rest.size());
     if (!rest.starts_with(section.head)) return false;
-    rest.remove_prefix(section.head.size());
-    if (!section.has_hole) continue;
-    const std::size_t tail =
-        i + 1 < sections_.size() ? rest.find(section.tail) : rest.rfind(section.tail);
-    if (tail == nowhere || !may_fill(section, rest.substr(0, tail + section.tail.size())))
-      return false;
-    rest.remove_prefix(tail + section.tail.size());
+    std::size_t size = section.head.size();
+    if (section.has_hole) {
+      const std::size_t tail =
+          i + 1 < sections_.size() ? rest.find(section.tail, size) : rest.rfind(section.tail);
+      if (tail == nowhere || tail < size) return false;
+      size = tail + section.tail.size();
+      if (!may_fill(section, rest.substr(0, size))) return false;
+    }
+    rest.remove_prefix(size);
   }
   if (!rest.empty()) return false;
-  auto section = section_of_slot_.begin();
-  for (Clause& clause : layout_.clauses) {
-    for (Slot& slot : clause.slots) {
-      if (slot.at) slot.at = starts_[*section];
-      ++section;
-    }
-  }
+  auto section = section_of_place_.begin();
+  for_each_place(layout_, [&](std::uint32_t& place) { place = starts_[*section++]; });
   return true;
 }
 

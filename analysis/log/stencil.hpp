@@ -13,7 +13,7 @@ namespace scalekeeper::analysis {
 
 class Stencil {
  public:
-  // Whether lines with this layout may have a stencil. It takes every word to read a sentence.
+  // Whether lines with this layout may have a stencil.
   static bool suits(const Layout& layout);
 
   // It has no holes yet.
@@ -42,7 +42,8 @@ class Stencil {
 
   std::vector<Section> sections_;
   Layout layout_;
-  std::vector<std::size_t> section_of_slot_;
+  std::vector<std::size_t> section_of_place_;
+  bool is_a_sentence_ = false;  // Its small words matter too, so a hole takes one name and no more.
   std::vector<std::uint32_t> starts_;  // Of each section, in the latest line.
 };
 

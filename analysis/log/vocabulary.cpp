@@ -170,16 +170,17 @@ bool is_worth_reading(std::string_view text) {
   return anything.is_in(text);
 }
 
-bool may_change_the_reading(std::string_view names) {
+bool may_change_the_reading(std::string_view words) {
   static const Regex matters = [] {
     const std::string key = "(?:" + words_of_keys() + ")";
     const std::string with_a_value = "(^|[^a-z])" + key + R"([ "':=\[|]+0)";
     const std::string before_a_key = "(^| )([^ .]*[^a-z .])?" + key + R"([^ .]*\.? ([^ .]+\.? )?$)";
+    const std::string in_a_key = "^_" + key + "|(^|[^a-z])" + key + "[_/@-]$";
     return Regex(fmt::format(
-        R"((?i){}|{}|{}|{}|{}|{}|[\r\n].|stalling|clipped_|invalid|train_runtime|(namespace|arguments|config)\()",
-        worth_reading, with_a_value, before_a_key, phase, skipping, stopping));
+        R"((?i){}|{}|{}|{}|{}|{}|{}|[\r\n].|stalling|clipped_|invalid|train_runtime|(namespace|arguments|config)\()",
+        worth_reading, with_a_value, before_a_key, in_a_key, phase, skipping, stopping));
   }();
-  return matters.is_in(names);
+  return matters.is_in(words);
 }
 
 std::optional<bool> turns_to_evaluation(std::string_view text) {

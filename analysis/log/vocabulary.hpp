@@ -40,9 +40,9 @@ std::optional<Role> role_in_record(const std::string& normal);
 // Whether an outline could hold anything that is read at all.
 bool is_worth_reading(std::string_view text);
 
-// Whether these whole names could change how the rest of a line with figures is read. They come
-// with the character that follows them.
-bool may_change_the_reading(std::string_view names);
+// Whether these whole words could change how the rest of their line is read. They come
+// with the characters before and after them.
+bool may_change_the_reading(std::string_view words);
 
 // The functions below take an outline in lower case.
 
