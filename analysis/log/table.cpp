@@ -66,6 +66,7 @@ std::optional<Value> value_in(std::string_view line, std::string_view cell, cons
 
 std::optional<Table> Table::from_header(std::string_view outline) {
   static const Regex may_be_header(R"((?i)loss|norm|gpu_mem)");
+  static const Regex sentence(R"(, | (a|and|at|for|in|is|of|on|the|to|was) )");
   // Older versions of YOLO name the parts of the loss and no more.
   static const Regex part_of_loss(R"(^(box|obj|cls|giou|total)$)");
   if (outline.find_first_of("=:") != nowhere && outline.find(" - ") == nowhere) return std::nullopt;
@@ -74,6 +75,7 @@ std::optional<Table> Table::from_header(std::string_view outline) {
     const bool is_one_name = separator == ',' && outline.find_first_of("\t|;, ") == nowhere;
     if (outline.find(separator) == nowhere && !is_one_name) continue;
     std::vector<std::string_view> names = cells_of(outline, separator);
+    if (separator == ' ' && sentence.is_in(outline)) break;
     if (separator == ' ') join_names(names);
     std::vector<Pair> columns;
     bool is_yolo = false;
@@ -83,16 +85,16 @@ std::optional<Table> Table::from_header(std::string_view outline) {
       if (name.find_first_of("=:") != nowhere ||
           (!name.empty() && std::ranges::none_of(name, is_letter) && name.find('0') != nowhere))
         return std::nullopt;
-      // A sentence with a comma in it is no header.
-      if (std::ranges::count(name, ' ') > 8) return std::nullopt;
       std::string key = name == "#" ? "step" : normal_key(name);
       is_yolo = is_yolo || key == "gpu.mem";
       if (is_yolo && part_of_loss.is_in(key)) key += ".loss";
       const Role role = role_of(key);
       columns.push_back({std::move(key), role, 0, {}});
     }
+    // A sentence can have "loss" before a comma too.
     const bool has_figures = std::ranges::any_of(columns, [](const Pair& column) {
-      return column.role.gives(Field::loss) || column.role.gives(Field::norm);
+      return (column.role.gives(Field::loss) || column.role.gives(Field::norm)) &&
+             std::ranges::count(column.key, ' ') < 4;
     });
     if (!has_figures || (separator == ' ' && std::ranges::none_of(columns, is_counter))) continue;
     Table table;

@@ -270,6 +270,7 @@ TEST(ExplainForms, LinesThatDifferInFreeTextAreAllRead) {
            {"", "step {1} loss {2} file /data/{0}.jpg"},
            {"", "{0}.jpg: step {1} id={0}{1} loss {2} and {0}"},
            {"", R"({{"step": {1}, "prompt": "Say {0}, {1} times.", "loss": {2}}})"},
+           {"", "step {1} {0}_loss {2}"},
            {"step,file,loss\n", "{1},{0}.jpg,{2}"}}) {
     const auto run = explained(header + with_free_text(line)).run;
     EXPECT_EQ(run.finite_losses.count, 3000U) << line;
@@ -284,6 +285,11 @@ TEST(ExplainForms, FreeTextHidesNoWordThatMatters) {
   for (const char* words : {"OVERFLOW", "reward nan", "grad_norm inf loss nan", "batch skipped"})
     EXPECT_EQ(verdict(log + "step 3001 zq, loss 2.0 " + words), "inconclusive") << words;
   EXPECT_EQ(explained(log + "step 3001 on test data, loss 9.5 zq").run.finite_losses.count, 3000U);
+  EXPECT_EQ(gist(with_free_text("step {1} loss {2}\n10:00:00 NaN gradients on {0}.wav, skipping")),
+            "nonfinite_gradients 3000 NA");
+  EXPECT_LT(
+      explained(with_free_text("step {1} {0}_loss {2}") + "step 3001 val_loss 9.5").run.last_loss,
+      3);
   const std::string joined = with_free_text("step {1} {0} loss {2}");
   EXPECT_LT(explained(joined + "step 3001 best loss 9.5").run.last_loss, 3);
 }
@@ -355,6 +361,14 @@ TEST(ExplainForms, AColumnMayNameWhatItIsTheLossOf) {
 TEST(ExplainForms, StepsInOneLineAreToldFromFirstToLast) {
   EXPECT_THAT(findings(R"([{"step": 1, "loss": NaN}, {"step": 2, "loss": NaN}])"),
               HasSubstr("from step 1 (line 1) to step 2 (line 1)"));
+}
+
+TEST(ExplainForms, ASentenceIsNoHeader) {
+  for (const std::string sentence : {"loss of batch", "We now print its mean training loss, step"})
+    EXPECT_EQ(
+        explained(sentence + "\n" + lines("{n} {n} {n}\n{n},{n}", 1, 9)).run.finite_losses.count,
+        0U)
+        << sentence;
 }
 
 }  // namespace
