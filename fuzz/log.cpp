@@ -45,7 +45,8 @@ void check_a_stencil(const std::string& text) {
     if (stencil && stencil->fit(line)) {
       require(troubles_in(stencil->layout()) > 0 || troubles_in(layout) == 0,
               "a stencil hides no trouble");
-    } else if (analysis::Stencil::suits(layout) && !(stencil && stencil->widen(line, layout))) {
+    } else if (analysis::Stencil::suits(line, layout) &&
+               !(stencil && stencil->widen(line, layout))) {
       stencil.emplace(line, layout);
     }
   }

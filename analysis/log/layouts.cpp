@@ -60,7 +60,8 @@ Layout Layouts::read(std::string_view text) {
     if (shapes_.size() < usual_shapes) shapes_.insert(clause.shape);
     if (!shapes_.contains(clause.shape)) clause.shape = shape_without_key(clause.shape);
   }
-  if (Stencil::suits(layout) && ++outlines_read_ > usual_outlines) cut_a_stencil(text, layout);
+  if (Stencil::suits(text, layout) && ++outlines_read_ > usual_outlines)
+    cut_a_stencil(text, layout);
   return layout;
 }
 

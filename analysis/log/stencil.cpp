@@ -11,6 +11,7 @@ namespace scalekeeper::analysis {
 namespace {
 
 constexpr std::size_t nowhere = std::string_view::npos;
+constexpr std::size_t longest_outline = std::size_t{1} << 16;  // It bounds the memory.
 
 bool is_in_word(char c) { return is_letter(c) || c == '0'; }
 
@@ -64,7 +65,9 @@ bool ends_in_a_known_key(std::string_view text) {
 
 }  // namespace
 
-bool Stencil::suits(const Layout& layout) { return layout.is_worth_reading && !layout.new_tables; }
+bool Stencil::suits(std::string_view outline, const Layout& layout) {
+  return outline.size() <= longest_outline && layout.is_worth_reading && !layout.new_tables;
+}
 
 Stencil::Stencil(std::string_view outline, Layout layout)
     : layout_(std::move(layout)), starts_(starts_of(layout_)) {

@@ -13,8 +13,8 @@ namespace scalekeeper::analysis {
 
 class Stencil {
  public:
-  // Whether lines with this layout may have a stencil.
-  static bool suits(const Layout& layout);
+  // Whether such lines may have a stencil.
+  static bool suits(std::string_view outline, const Layout& layout);
 
   // It has no holes yet.
   Stencil(std::string_view outline, Layout layout);
