@@ -55,7 +55,7 @@ class Reader {
   Layout read(const Tables& tables) && {
     layout_.label_size = label_of(outline_).size();
     if (!read_row(tables)) {
-      if (!is_worth_reading(rest_)) return {};
+      if (!is_worth_reading(outline_)) return {};
       read_header(tables);
       matches_ = find_formats(rest_);
       for (const Match& match : matches_) blank(match.begin, match.end);
@@ -75,6 +75,14 @@ class Reader {
  private:
   void blank(std::size_t begin, std::size_t end) {
     rest_.replace(begin, end - begin, end - begin, blanked);
+  }
+
+  [[nodiscard]] std::string rest_in_its_case() const {
+    std::string text(outline_);
+    for (std::size_t at = 0; at < text.size(); ++at) {
+      if (rest_[at] == blanked) text[at] = blanked;
+    }
+    return text;
   }
 
   bool read_row(const Tables& tables) {
@@ -248,9 +256,8 @@ class Reader {
     if (in_our_message_ || in_summary_) return;
     const bool flagged = said_.skipped;  // By a pair such as "overflow: True".
     const bool is_short = words_in(rest_) <= most_words;
-    const bool has_trouble = speaks_of_trouble(rest_);
-    const bool may_say_more = has_trouble || said_.bad_loss || said_.bad_gradients ||
-                              rest_.find("invalid") != std::string::npos;
+    const bool has_trouble = speaks_of_trouble(rest_) || names_trouble(rest_in_its_case());
+    const bool may_say_more = has_trouble || said_.bad_loss || said_.bad_gradients;
     Statement said = is_short && may_say_more && !is_row_ ? read_sentence(rest_, said_) : said_;
     said.skipped = said.skipped || flagged;
     const bool has_new_loss = said.bad_loss && !said_.bad_loss;

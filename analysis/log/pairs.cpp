@@ -110,7 +110,7 @@ bool is_loss_after_counter(std::string_view key) {
 bool is_in_name(char c) { return is_letter(c) || c == '0' || is_one_of(c, "_/.-@"); }
 
 std::optional<Value> value_at(std::string_view text, std::size_t at) {
-  static constexpr std::array<std::pair<std::string_view, Kind>, 11> words{{{"nan", Kind::nan},
+  static constexpr std::array<std::pair<std::string_view, Kind>, 12> words{{{"nan", Kind::nan},
                                                                             {".nan", Kind::nan},
                                                                             {"0.#qnan", Kind::nan},
                                                                             {"0.#ind", Kind::nan},
@@ -120,6 +120,7 @@ std::optional<Value> value_at(std::string_view text, std::size_t at) {
                                                                             {"true", Kind::yes},
                                                                             {"false", Kind::no},
                                                                             {"null", Kind::null},
+                                                                            {"n/a", Kind::null},
                                                                             {"none", Kind::null}}};
   const std::size_t begin = at;
   if (!take(text, at, "-")) take(text, at, "+");

@@ -50,8 +50,7 @@ bool is_counter(const Pair& column) {
 std::optional<Value> value_in(std::string_view line, std::string_view cell, const Pair& column) {
   const std::size_t begin = cell.data() - line.data();
   const std::size_t end = begin + cell.size();
-  if (cell.empty() || cell == "-" || cell == "n/a" || cell == "no log")
-    return Value{Value::Kind::null, begin, end};
+  if (cell.empty() || cell == "-" || cell == "no log") return Value{Value::Kind::null, begin, end};
   const std::size_t inside = cell.starts_with("tensor(") ? cell.find('(') + 1 : 0;
   const std::optional<Value> value = value_at(line.substr(0, end), begin + inside);
   if (!value || value->end == end || inside > 0) return value;

@@ -71,14 +71,22 @@ constexpr auto keys = std::to_array<Key>({
 std::string word(const std::string& any_of) { return "(?:^|[^a-z])(?:" + any_of + ")(?:$|[^a-z])"; }
 
 const std::string not_finite =
-    R"(\b(nans?|nanx+|qnan|infs?|infinite|infinity|non-?finite|(not|isn't) finite|overflow\w*|invalid (loss|grad\w*))\b)";
+    R"(\b(nans?|nanx+|qnan|infs?|infinite|infinity|not a number|non-?finite|(not|isn't) finite|overflow\w*|invalid (loss|grad\w*)|(loss|grad\w*) (is|are) invalid)\b)";
 
 // A metric such as "RelativeError: 0.1" is none.
 const std::string crash =
     R"(traceback \(most|\w(error|exception): +[^0 ]|out of memory|segmentation fault|core dumped|\bsig(kill|segv|abrt)\b|\bkilled\b)";
 
+// The last is Chinese for an overflow.
+const std::string other_trouble =
+    R"(not a number|nannan|invalid (loss|grad)|(loss|grad\w*) (is|are) invalid|(step|update) (is |was )?not applied|\xe6\xba\xa2\xe5\x87\xba)";
+
+// As in "gradsHaveNaN".
+const std::string trouble_in_a_name =
+    R"(NaN|Nan[A-Z]|[a-z](Nan|Inf|Infinite|Overflow|Skipped)($|[^a-z]))";
+
 const std::string worth_reading =
-    crash + "|" +
+    "(?-i:" + trouble_in_a_name + ")|" + other_trouble + "|" + crash + "|" +
     R"(loss|norm|scal|finite|(over|under)flow|skip|diverg|explod|gpu_mem|floatingpoint|)"
     R"((^|[^a-z])(is|q)?(nan|inf|infinity)[sx]*($|[^a-z])|#in|\xe2\x88\x9e|0 */ *[0?]|0it |0 avg|)"
     R"((step|iter\w*|itr|epoch|updates|l_\w+|xent|nll|\bce|mse|cost|entropy|ppl|perplexity)s?[ "':=\[|]+-?0|)"
@@ -133,7 +141,7 @@ std::string normal_key(std::string_view key) {
       gap = c == ' ' || gap == ' ' ? ' ' : '.';
       continue;
     }
-    if (gap == 0 && last >= 'a' && c < 'a') gap = '.';
+    if (gap == 0 && last >= 'a' && c < 'a' && !(c == 'N' && normal.ends_with("na"))) gap = '.';
     if (gap != 0 && !normal.empty()) normal += gap;
     normal += folded(c);
     gap = 0;
@@ -202,7 +210,12 @@ bool speaks_of_trouble(std::string_view text) {
       word("q?nanx*|nans|infs?|isnan|isinf|infinite|infinity|non.?finite|finite|"
            "(over|under)flow[a-z]*|skip[a-z]*|(grad|loss|un)?scal(e|er|ed|ing)|diverg(ed|ing)|"
            "explod[a-z]*|floatingpointerror") +
-      "|" + crash + R"(|0\.#in[df]|\xe2\x88\x9e)");
+      "|" + crash + "|" + other_trouble + R"(|0\.#in[df]|\xe2\x88\x9e)");
+  return trouble.is_in(text);
+}
+
+bool names_trouble(std::string_view text) {
+  static const Regex trouble(trouble_in_a_name);
   return trouble.is_in(text);
 }
 

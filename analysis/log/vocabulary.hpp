@@ -44,6 +44,9 @@ bool is_worth_reading(std::string_view text);
 // with the characters before and after them.
 bool may_change_the_reading(std::string_view words);
 
+// Whether a name in mixed case has a word for trouble in it.
+bool names_trouble(std::string_view text);
+
 // The functions below take an outline in lower case.
 
 // Whether the last word of the text that tells training from evaluation says evaluation.

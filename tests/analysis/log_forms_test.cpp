@@ -86,6 +86,7 @@ TEST(ExplainForms, ReadsTheUsualWaysOfSayingThatARunStopped) {
          "loss_dict = {'loss_0': nan, 'loss_1': nan, 'loss_2': nan}",
          "nonfinite_loss"},
         {"Batch 12: Invalid loss, terminating training", "nonfinite_loss"},
+        {"Loss is not a number, stopping", "nonfinite_loss"},
         {"ERROR: Model diverged with loss = NaN.", "nonfinite_loss"},
         {"RuntimeError: Function 'MulBackward0' returned nan values in its 0th output.",
          "nonfinite_gradients"},
@@ -97,14 +98,30 @@ TEST(ExplainForms, ReadsTheUsualWaysOfSayingThatARunStopped) {
 }
 
 TEST(ExplainForms, ALineAboutTroubleThatWasNotUnderstoodRulesOutHealthyAndIsQuoted) {
-  for (const char* line :
-       {"Warning: NaN or Inf found in input tensor.", "step 31 objective nan", "overflow!",
-        "batch skipped", "RuntimeError: CUDA error: unknown", "CUDA out of memory.", "Killed",
-        "Segmentation fault", "Grad scale is small: 1e-26", "step 31 loss 2.0 reward: nan",
-        "step 31 loss 2.0 loss_mask nan", "step 31 loss 2.0 num_overflows: 7",
-        "step 31 loss 2.0 (nan)",
-        "Traceback (most recent call last):", "NaN gradients: skipped 50 of the last 60 steps",
-        "step 31 loss 2.0 max_grad_norm inf", "{'train_runtime': 3, 'train_loss': nan}"}) {
+  for (const char* line : {"Warning: NaN or Inf found in input tensor.",
+                           "step 31 objective nan",
+                           "overflow!",
+                           "batch skipped",
+                           "FoundInfinite",
+                           "NaNLossError",
+                           "gradsHaveNaN=1",
+                           "loss:nannan",
+                           "The gradient is invalid",
+                           "Optimizer step was not applied",
+                           "\xe6\xba\xa2\xe5\x87\xba",
+                           "RuntimeError: CUDA error: unknown",
+                           "CUDA out of memory.",
+                           "Killed",
+                           "Segmentation fault",
+                           "Grad scale is small: 1e-26",
+                           "step 31 loss 2.0 reward: nan",
+                           "step 31 loss 2.0 loss_mask nan",
+                           "step 31 loss 2.0 num_overflows: 7",
+                           "step 31 loss 2.0 (nan)",
+                           "Traceback (most recent call last):",
+                           "NaN gradients: skipped 50 of the last 60 steps",
+                           "step 31 loss 2.0 max_grad_norm inf",
+                           "{'train_runtime': 3, 'train_loss': nan}"}) {
     EXPECT_EQ(verdict(training + line), "inconclusive") << line;
     EXPECT_THAT(findings(training + line),
                 HasSubstr(std::string("Line 31 was not understood: ") + line));
@@ -113,7 +130,7 @@ TEST(ExplainForms, ALineAboutTroubleThatWasNotUnderstoodRulesOutHealthyAndIsQuot
   EXPECT_THAT(findings(training + "\x07skip\x08"), HasSubstr(R"(\x07skip\x08)"));
   for (const char* line :
        {"step 31 loss 2.0 overflow: False nan_count: 0", "INFO inference with nanoGPT",
-        "RelativeError: 0.1", "step 31 loss 2.0 overflow cond: False",
+        "RelativeError: 0.1", "hasNaN=0", "getInfo", "step 31 loss 2.0 overflow cond: False",
         "val_loss improved from inf to 2.1", "step 31 loss 2.0 grad_norm 1.5 (inf)"}) {
     EXPECT_EQ(verdict(training + line), "healthy") << line;
   }
@@ -198,6 +215,7 @@ TEST(ExplainForms, RowsThatLoseTheirLossAreNotHealthy) {
   EXPECT_EQ(verdict("loss\n" + lines("{loss}", 1, 20)), "healthy");
   EXPECT_EQ(verdict("step,loss\n" + lines("{n},{loss}", 1, 20) + lines("{n},", 21, 26)),
             "inconclusive");
+  EXPECT_EQ(verdict(training + lines("step {n} loss: N/A", 31, 36)), "inconclusive");
   const std::string start = "step;loss\n" + lines("{n};{loss}", 1, 20);
   EXPECT_EQ(verdict(start + lines("{n};#NUM!", 21, 26)), "inconclusive");
   EXPECT_EQ(verdict(start + lines("{n};1 0{n},5", 21, 26)), "inconclusive");
