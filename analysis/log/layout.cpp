@@ -146,7 +146,11 @@ class Reader {
   }
 
   void take(Pair& pair) {
+    const bool was_in_evaluation = in_evaluation_;
     follow_context(pair.begin);
+    if (in_evaluation_ && !was_in_evaluation)
+      may_have_left_evaluation_ =
+          pair.role.kind == Role::Kind::unknown && turns_to_evaluation(pair.key).value_or(false);
     if (is_own_) pair.role = role_in_record(pair.key).value_or(pair.role);
     // A finite loss can have a perplexity that overflows.
     if (is_perplexity(pair) && pair.value.kind == Kind::inf) pair.role = {};
@@ -155,7 +159,8 @@ class Reader {
         (in_summary_ && !pair.role.gives(Field::floor)) || (in_evaluation_ && !of_training)) {
       has_evaluation_ = has_evaluation_ || pair.value.kind != Kind::null;
       blank(pair.begin, pair.value.end);
-      if (in_summary_ && pair.value.kind == Kind::nan && pair.role.gives(Field::loss))
+      if ((in_summary_ || may_have_left_evaluation_) && pair.value.kind == Kind::nan &&
+          pair.role.gives(Field::loss))
         layout_.clauses.push_back({Meaning::unread, Cause::none, {}, 0, pair.begin});
     } else if (pair.role.kind == Role::Kind::unrelated) {
       // The best loss is Inf until there is one.
@@ -355,6 +360,7 @@ class Reader {
   // These hold from some point of the line on.
   std::size_t context_from_ = 0;
   bool in_evaluation_ = false;
+  bool may_have_left_evaluation_ = false;  // Its word was part of one key, as in "test acc".
   bool in_summary_ = false;
   bool in_our_message_ = false;
 };

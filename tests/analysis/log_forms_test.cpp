@@ -104,6 +104,7 @@ TEST(ExplainForms, ALineAboutTroubleThatWasNotUnderstoodRulesOutHealthyAndIsQuot
                            "batch skipped",
                            "FoundInfinite",
                            "NaNLossError",
+                           "step 31 | test acc 0.1 | loss nan",
                            "gradsHaveNaN=1",
                            "loss:nannan",
                            "The gradient is invalid",
