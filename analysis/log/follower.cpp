@@ -276,7 +276,8 @@ Run Follower::finish() && {
   }
   // No more samples will come, so a few will do if they are far worse than the run has ever been.
   Trend& loss = trends_.loss;
-  run_.rising = std::max(loss.score, trends_.log_norm.score) >= 3;
+  run_.rising = std::max(loss.score, trends_.log_norm.score) >= 3 ||
+                run_.recent.loss_leap.is_going_on() || run_.recent.norm_leap.is_going_on();
   if (loss.score >= 3 && loss.now - loss.highest > std::abs(loss.highest)) {
     loss.alarmed = true;
     take_trends(run_.finite_losses.last);

@@ -259,6 +259,7 @@ void Follower::take_norm(const Event& record, const Position& at) {
     if (std::exchange(run_.final_bad_norms, 0) > 0 && run_.final_burst.of_norms) note_applied();
     run_.trained = run_.trained || run_.final_burst.skips.count == 0;
     run_.series.norms.add(at, norm);
+    run_.recent.norm_leap.add(norm);
     if (trends_.log_norm.score == 0) norm_rise_start_ = at;
     trends_.observe_norm(at.step.value_or(0), norm, pace_);
     return;

@@ -24,7 +24,13 @@ void Recent::lose_steps(std::uint64_t count, bool in_warmup) {
   }
 }
 
+void Recent::forget_losses() {
+  value_count_ = 0;
+  loss_leap = Recent().loss_leap;
+}
+
 void Recent::add_loss(double loss) {
+  loss_leap.add(loss);
   values_[value_count_++ % values_.size()] = loss;
   level_ += value_count_ < 32 ? (loss - level_) / static_cast<double>(value_count_)
                               : (loss - level_) / 32;

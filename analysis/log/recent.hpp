@@ -1,6 +1,7 @@
 // What the last stretch of a run looked like.
 #pragma once
 
+#include <algorithm>
 #include <array>
 #include <bit>
 #include <cstdint>
@@ -56,6 +57,30 @@ class BadValues {
   std::uint64_t count_ = 0;
 };
 
+// Tells whether a series ends in a few values that are many times higher than all before them,
+// and than 1.
+class Leap {
+ public:
+  explicit Leap(double factor) : factor_(factor) {}
+
+  void add(double value) {
+    count_ = highest_ > 0 && value > factor_ * std::max(highest_, 1.0) && count_ < longest
+                 ? count_ + 1
+                 : 0;
+    if (count_ == 0) highest_ = std::max(highest_, value);
+  }
+
+  [[nodiscard]] bool is_going_on() const { return count_ > 0; }
+
+ private:
+  // A longer one is for the divergence detector to judge.
+  static constexpr int longest = 16;
+
+  double factor_;
+  double highest_ = 0;
+  int count_ = 0;
+};
+
 class Recent {
  public:
   // Time is counted in steps, and never goes back.
@@ -64,7 +89,7 @@ class Recent {
   void set_stride(std::uint64_t steps) { stride_ = steps > 0 ? steps : 1; }
   void lose_steps(std::uint64_t count, bool in_warmup);
   void add_loss(double loss);
-  void forget_losses() { value_count_ = 0; }
+  void forget_losses();
   void restart();
 
   // Among the last 100 steps after the warmup. If these lost more than one in twenty, among the
@@ -83,6 +108,8 @@ class Recent {
   BadValues losses;
   BadValues zeros;  // Losses of 0 that nothing vouches for.
   BadValues norms;
+  Leap loss_leap{10};
+  Leap norm_leap{10'000};
 
  private:
   struct Lost {

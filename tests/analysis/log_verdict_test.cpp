@@ -232,6 +232,18 @@ TEST(ExplainVerdict, ANewLaunchIsNoDivergenceButANewEpochHidesNone) {
             "healthy");
 }
 
+TEST(ExplainVerdict, ALeapAtTheVeryEndIsNotHealthy) {
+  const std::string start = lines("step {n} loss {loss} grad_norm 1.{n}1", 1, 60);
+  for (const char* leap :
+       {"step 61 loss 65504 grad_norm 1.5\n", "step 61 loss 2.0 grad_norm 1e30\n"}) {
+    EXPECT_EQ(verdict(start + leap), "inconclusive") << leap;
+    EXPECT_EQ(verdict(start + leap + lines("step {n} loss {loss} grad_norm 1.{n}1", 62, 70)),
+              "healthy")
+        << leap;
+  }
+  EXPECT_EQ(verdict(start + "step 61 loss 5 grad_norm 90"), "healthy");
+}
+
 TEST(ExplainVerdict, ALossThatHasDoubledIsNeverHealthy) {
   for (const int steps : {12, 40, 250, 3000}) {
     const auto line = [&](int n) {
