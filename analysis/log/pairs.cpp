@@ -5,6 +5,7 @@
 #include <utility>
 
 #include "analysis/log/number.hpp"
+#include "analysis/log/regex.hpp"
 
 namespace scalekeeper::analysis {
 namespace {
@@ -82,6 +83,12 @@ std::pair<std::size_t, std::size_t> key_before(std::string_view text) {
   return {begin, last_name};
 }
 
+// A norm for each group of parameters: the text ends as in "grad_norm={'".
+bool follows_a_norm(std::string_view text) {
+  static const Regex opening(R"(grad_?norms?["']?[:= ]+\{["']?$)");
+  return text.find('{') != std::string_view::npos && opening.is_in(text);
+}
+
 // The unit in "0.0s/it" is no part of the next key.
 std::size_t after_unit(std::string_view text, std::size_t at) {
   if (at < text.size() && text[at] == '-') return at + 1;
@@ -135,6 +142,8 @@ std::optional<Value> value_at(std::string_view text, std::size_t at) {
   const bool whole = take(text, at, "0");
   if (!take(text, at, ".0") && !whole) return std::nullopt;
   if (!take(text, at, "e-0") && !take(text, at, "e+0")) take(text, at, "e0");
+  // It begins a name, as in "0_default".
+  if (at == begin + 1 && text.substr(at).starts_with('_')) return std::nullopt;
   return Value{Kind::number, begin, at};
 }
 
@@ -153,6 +162,9 @@ std::vector<Pair> find_pairs(std::string_view outline, std::string_view lower) {
               from + last_name,
               *value};
     if (!pair.key.empty()) pair.role = role_of(pair.key);
+
+    if (pair.role.kind == Role::Kind::unknown && follows_a_norm(lower.substr(from, begin)))
+      pair = {"grad.norm", role_of("grad.norm"), from + begin, *value};
 
     if (is_loss_after_counter(pair.key)) {
       pair.role = role_of(pair.key.substr(pair.key.rfind(' ') + 1));

@@ -38,7 +38,7 @@ constexpr auto keys = std::to_array<Key>({
   {R"(\b(val|valid|validation|eval|evaluation|test|testing|dev|cv|heldout)(loss)?\b[^ ]*( \S*(loss|norm|ppl|perplexity)\S*)?$|\b(validation|val|eval|test) (avg|average|mean|total) loss$)", {evaluation}},
   {R"(\b(best|lowest|min|minimum|max|maximum|init|initial|use|prev|previous)\b.*(loss|norm|scale|step|iter|epoch))", {unrelated}},
   {R"((loss|norm|scale)\w*\b.*\b(weights?|coefs?|coeff|lambda|alpha|beta|ratio|threshold|window|time|ms|fn|type|std|var|min|max|best|count|tokens|interval|power|rate|diff|delta|eps|clip|mask\.sum)$)", {unrelated}},
-  {R"(\b(weight|lambda|coef|time|timing|timer)\.\S*loss|\b(logit|lr|guidance|cfg|noise|img|image|lora|reward|layer|depth|width|multi|time)s?.?scal\w+$)", {unrelated}},
+  {R"(\b(weight|lambda|coef|time|timing|timer)\.\S*loss|\b(logit|clip|clipping|lr|guidance|cfg|noise|img|image|lora|reward|layer|depth|width|multi|time)s?.?scal\w+$)", {unrelated}},
 
   {R"(\b(lg|log).loss.scale$)", {figure, Field::log_scale}},
   {R"((loss|cost|grad|gradient|amp|fp|cur|current|scaler).?scal(e|er|ing)(.value|.factor)?$)", {figure, Field::scale, 1}},
@@ -53,6 +53,7 @@ constexpr auto keys = std::to_array<Key>({
   {R"(\b(avg|avr|ave|average|mean|running|smooth\w*|ema).(train\w*.)?loss$|\bloss.(epoch|avg|mean)$)", {figure, Field::loss, 1}},
   {R"(\b(kl|entropy|aux|reg|regularization|z|balanc\w+).?loss$)", {figure, Field::loss, -1}},
   {R"(loss[^ ]*( [^ ]+)?$)", {figure, Field::loss}},
+  {R"((^| )[gd]\.(gan|adv|real|fake|l|a|b)$)", {figure, Field::loss}},
   {R"((^| |\btrain\w*\.)(l\.(g|d|pix|total|percep|gan|rec)\b[^ ]*|xent|nll|ce|mse|cost|cross.?entropy)$)", {figure, Field::loss, -1}},
   {R"((^| |\btrain\w*\.)(ppl|perplexity)$)", {figure, Field::loss, Role::of_perplexity}},
 
@@ -89,7 +90,7 @@ const std::string worth_reading =
     "(?-i:" + trouble_in_a_name + ")|" + other_trouble + "|" + crash + "|" +
     R"(loss|norm|scal|finite|(over|under)flow|skip|diverg|explod|gpu_mem|floatingpoint|)"
     R"((^|[^a-z])(is|q)?(nan|inf|infinity)[sx]*($|[^a-z])|#in|\xe2\x88\x9e|0 */ *[0?]|0it |0 avg|)"
-    R"((step|iter\w*|itr|epoch|updates|l_\w+|xent|nll|\bce|mse|cost|entropy|ppl|perplexity)s?[ "':=\[|]+-?0|)"
+    R"((step|iter\w*|itr|epoch|updates|(l|\b[gd])_\w+|xent|nll|\bce|mse|cost|entropy|ppl|perplexity)s?[ "':=\[|]+-?0|)"
     R"(running training|engine config|json = |fp0\w* \.\.|training failed|step 0:)";
 
 // The group holds a word for evaluation. A word inside a path or a longer name does not count.

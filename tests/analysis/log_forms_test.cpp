@@ -27,7 +27,7 @@ TEST(ExplainForms, AnyKeyThatNamesATrainingLossCounts) {
   for (const std::string key :
        {"avr_loss=", "train_loss_step=", "actor/pg_loss:", "Training Loss: ", "trainLoss ",
         "lossG = ", "\"loss/total\": ", "Loss content: ", "l_pix: ", "xent: ", "loss (avg): ",
-        "loss: [", "loss is ", "Cost ", "0.3s/it loss ", "max mem: 91 loss ",
+        "loss: [", "loss is ", "Cost ", "D_real: 0.5 G_GAN: ", "0.3s/it loss ", "max mem: 91 loss ",
         "loss_0: 1.5 loss_1: 1.5 total_loss: ", "loss=tensor("}) {
     const std::string start = lines("it {n} " + key + "{loss}", 1, 9);
     EXPECT_EQ(verdict(start), "healthy") << key;
@@ -49,7 +49,8 @@ TEST(ExplainForms, AnyKeyThatNamesATrainingLossCounts) {
 
 TEST(ExplainForms, AnyKeyThatNamesANormOrAScaleCounts) {
   for (const std::string key :
-       {"actor/grad_norm:", "Grad Norm: ", "gnorm=", "gradient_norm ", "total_norm=", "norm: "}) {
+       {"actor/grad_norm:", "Grad Norm: ", "gnorm=", "grad_norm={{'0_default': ", "gradient_norm ",
+        "total_norm=", "norm: "}) {
     EXPECT_EQ(verdict(lines("step {n} loss 2.{n}1 " + key + "nan", 11, 40)), "nonfinite_gradients")
         << key;
   }
@@ -57,9 +58,10 @@ TEST(ExplainForms, AnyKeyThatNamesANormOrAScaleCounts) {
        {"Fp16 Grad Scale: ", "grad_scale: ", "amp/scale=", "scaler ", "LossScale=", "scale: "})
     EXPECT_EQ(gist(lines("step {n} loss {loss} " + key + "512", 1, 9)), "healthy 0 512") << key;
   EXPECT_EQ(gist(lines("step {n} loss {loss} lg_loss_scale 9", 1, 9)), "healthy 0 512");
-  EXPECT_EQ(
-      gist(lines("step {n} loss {loss} Logit Scale: 99.9 max_grad_norm=1.0 best_loss=inf", 1, 9)),
-      "healthy 0 NA");
+  EXPECT_EQ(gist(lines("step {n} loss {loss} Logit Scale: 99.9 Clipping_scale=2.0 "
+                       "max_grad_norm=1.0 best_loss=inf",
+                       1, 9)),
+            "healthy 0 NA");
 }
 
 TEST(ExplainForms, ReadsTheUsualWaysOfSayingThatAStepWasSkipped) {
