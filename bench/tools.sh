@@ -5,11 +5,11 @@ tool=build/release/bin/scalekeeper
 scratch=$(mktemp -d)
 trap 'rm -rf "$scratch"' EXIT
 
-# Prints the seconds and peak megabytes of the best of three runs.
+# Prints the CPU seconds, wall seconds and peak megabytes of the best of three runs.
 measure() {
   for _ in 1 2 3; do
-    /usr/bin/time -q -f '%e %M' "$@" 2>&1 >"$scratch/out" | tail -n 1 || true
-  done | sort -n | awk '{ printf "%.2f %d\n", $1, $2 / 1024; exit }'
+    /usr/bin/time -q -f '%U %S %e %M' "$@" 2>&1 >"$scratch/out" | tail -n 1 || true
+  done | awk '{ printf "%.2f %.2f %d\n", $1 + $2, $3, $4 / 1024 }' | sort -n | sed -n 1p
 }
 
 # A log of that many megabytes, as a framework would go on writing it.
@@ -47,16 +47,16 @@ write_log() {
   }' >"$scratch/log"
 }
 
-echo "| Log | MB | explain, s | grep, s | Ratio | Memory, MB |"
+echo "| Log | MB | explain, CPU s | explain, wall s | grep, CPU s | Ratio of CPU times | Memory, MB |"
 for log in megatron:100 megatron:1000 deepspeed:1000 trainer:1000 script:1000 overflows:1000 \
-  record:1000 csv:1000 json:1000 prose:1000 unique:100; do
+  record:1000 csv:1000 json:1000 prose:1000 names:1000 hashes:1000 prompts:1000; do
   write_log "${log%:*}" "${log#*:}"
-  read -r ours memory < <(measure "$tool" explain "$scratch/log")
+  read -r ours wall memory < <(measure "$tool" explain "$scratch/log")
   read -r theirs _ < <(measure grep -ciE 'overflow|loss' "$scratch/log")
-  echo "| ${log/:/ | } | $ours | $theirs | $(awk "BEGIN { printf \"%.1f\", $ours / $theirs }") | $memory |"
+  echo "| ${log/:/ | } | $ours | $wall | $theirs | $(awk "BEGIN { printf \"%.1f\", $ours / $theirs }") | $memory |"
 done
 
-echo "| Command | Seconds, and MB |"
+echo "| Command | CPU seconds, wall seconds and MB |"
 for copies in 10 100; do
   trace=tests/data/traces/transformer_lm.csv
   { cat "$trace" && for ((n = 1; n < copies; n++)); do tail -n +2 "$trace"; done; } >"$scratch/trace.csv"
