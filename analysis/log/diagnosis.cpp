@@ -116,6 +116,10 @@ class Diagnosis {
           "The gradients are not finite step after step, and no dynamic loss scale is shown that "
           "could explain it.",
           advice(aborted == Cause::none ? Cause::nonfinite_gradients : aborted, vocabulary()));
+    } else if (run_.final_unstepped >= fewest_lost) {
+      conclude(Verdict::stalling, "The gradients are finite, but the optimizer does not run.",
+               "Look for an exception from the optimizer's step that the loop catches, or for a "
+               "path that calls unscale_() and update() without step().");
     } else if (diverging()) {
       conclude(
           Verdict::diverging,
@@ -205,6 +209,7 @@ class Diagnosis {
     if (run_.final_bad_losses.count > 0)
       return "The log ends in one loss that is not finite. That may be one bad batch, or the start "
              "of a failure.";
+    if (run_.final_unstepped > 1) return "The log ends in steps whose optimizer did not run.";
     if (run_.records.last.step < run_.skips_unlogged_until && run_.skips_unlogged_until > 0)
       return "The scaler logs only some of the skips in a row, and the log ends before it shows "
              "that they have stopped.";
@@ -263,8 +268,7 @@ class Diagnosis {
     }
     if (run_.must_fall && !run_.recent.loss_has_fallen())
       return "The loss jumps, from 0 or where the step count starts again, and does not fall. That "
-             "may be a "
-             "new start, or divergence.";
+             "may be a new start, or divergence.";
     if (is_suspect(run_.recent.zeros.share()))
       return "Several of the last losses are exactly 0, which is how some trainers log a NaN.";
     if (run_.recent.loss_has_doubled() && !run_.has_negative_loss && run_.first_loss > 1e-3)

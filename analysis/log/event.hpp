@@ -39,13 +39,14 @@ enum class Field : std::uint8_t {
   factor,     // What `scale` is still to be multiplied by.
   log_scale,  // The base-2 logarithm of `scale`.
   parts,      // How many were added to the first part of the loss, not counting zeros.
+  unstepped,  // Our record's step was sound, but its optimizer raised or was never called.
 };
 
 inline constexpr auto field_names = std::to_array<std::string_view>(
     {"loss",  "norm",    "tick",    "step",      "bar",       "epoch",     "length",
      "scale", "from",    "total",   "recent",    "nans",      "floor",     "fp16",
      "rank",  "id",      "own",     "optimizer", "stalling",  "diverging", "clipped",
-     "rate",  "no_loss", "trouble", "factor",    "log_scale", "parts"});
+     "rate",  "no_loss", "trouble", "factor",    "log_scale", "parts",     "unstepped"});
 
 // What a piece of a line means, besides its fields.
 enum class Meaning : std::uint8_t {

@@ -115,6 +115,12 @@ bool jumps_and_rises(const Run& run) { return run.must_fall && run.recent.loss_h
 void tell_trouble(const Run& run, std::vector<Finding>& findings) {
   findings.insert(findings.end(), run.notes.begin(), run.notes.end());
   tell_earlier_trouble(run, findings);
+  if (run.unstepped.count > 0) {
+    findings.push_back(
+        {"unstepped", run.unstepped.first,
+         fmt::format("{} finite gradients, but the optimizer did not run, {}.",
+                     counted(run.unstepped.count, "step had", "steps had"), where(run.unstepped))});
+  }
   tell_the_end(run, findings);
 }
 

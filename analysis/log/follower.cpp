@@ -216,6 +216,7 @@ bool Follower::is_warming_up() const {
 }
 
 void Follower::note_applied() {
+  run_.final_unstepped = 0;
   end_burst();
   run_.trained = true;
 }

@@ -187,6 +187,12 @@ void Follower::take_window(const Event& record, const Window& window, const Posi
   if (record.has(Field::scale) && window.unprinted > 0 && !run_.dynamic) run_.dynamic = true;
   run_.recent.set_stride(window.steps);
   run_.recent.lose_steps(window.unprinted, is_warming_up());
+  if (record.has(Field::unstepped)) {  // It is lost, but no overflow.
+    run_.unstepped.add(at);
+    ++run_.final_unstepped;
+    end_burst();
+    return;
+  }
   const auto add_unprinted = [&] {
     if (window.unprinted > 0) add_skips(at, window.unprinted, record.get(Field::scale));
   };

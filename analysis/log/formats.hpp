@@ -105,6 +105,7 @@ inline constexpr auto formats = std::to_array<Format>({
   {R"("stalling"[],])", Meaning::figures, Cause::none, Field::stalling},
   {R"("diverging"[],])", Meaning::figures, Cause::none, Field::diverging},
   {R"("clipped_while_scaled"[],])", Meaning::figures, Cause::none, Field::clipped},
+  {R"("optimizer_did_not_step")", Meaning::figures, Cause::none, Field::unstepped},
 
   // Counters in brackets, ESPnet's, and progress bars.
   {R"(\[ {epoch}(/ 0)? \] \[ {tick} / {length} \])"},

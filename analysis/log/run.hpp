@@ -112,6 +112,7 @@ struct Run {
   // How the log ends. Each of these is empty if the run has moved on since.
   Span final_bad_losses;
   Burst final_burst;
+  std::uint64_t final_unstepped = 0;  // Since the last applied step.
   std::optional<Abort> abort;
   Warnings warnings;
   std::uint64_t skips_unlogged_until = 0;  // Up to this step our scaler may skip without a line.
@@ -136,6 +137,7 @@ struct Run {
   std::optional<Abort> earlier_abort;
   std::vector<Rise> rises;  // The first few, and the last.
   Span restarts;
+  Span unstepped;  // Sound steps whose optimizer did not run.
   std::uint64_t losses_at_last_restart = 0;
   std::uint64_t longest_recovered_bad_losses = 0;
   std::vector<Finding> notes;  // The first few origins and rescues, and the last.

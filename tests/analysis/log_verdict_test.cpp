@@ -76,6 +76,22 @@ TEST(ExplainVerdict, ARecordThatEndsUnderTheWarningIsStalling) {
   EXPECT_EQ(verdict(warned + record(202, false, 2.01)), "healthy");
 }
 
+TEST(ExplainVerdict, AnOptimizerThatDoesNotRunIsNoOverflow) {
+  const auto unstepped = [](int first, int last) {
+    return for_steps(first, last, [](int n) {
+      return record(n, true, 2 + (1.0 / n), R"(, "reason": "optimizer_did_not_step")");
+    });
+  };
+  const std::string good = skipping_one_in(999, 1, 100);
+  EXPECT_EQ(gist(unstepped(1, 200)), "stalling 200 1024");
+  EXPECT_THAT(explained(good + unstepped(101, 140)).summary, HasSubstr("optimizer does not run"));
+  EXPECT_EQ(verdict(good + unstepped(101, 103)), "inconclusive");
+  const std::string recovered = good + unstepped(101, 140) + skipping_one_in(999, 141, 400);
+  EXPECT_EQ(gist(recovered), "healthy 40 1024");
+  EXPECT_THAT(findings(recovered),
+              AllOf(HasSubstr("40 steps had finite gradients"), testing::Not(HasSubstr("lower"))));
+}
+
 // What the live scaler prints, with a script's own line for each step. It ends at a failure.
 struct Live {
   std::string log;

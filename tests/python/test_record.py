@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import subprocess
 
 import pytest
 from helpers import DEVICE, INF, lone_weight, needs_device, step_on, warnings_logged
@@ -86,3 +87,14 @@ def test_a_last_step_that_never_came_is_recorded_when_the_scaler_goes(tmp_path):
     ENDINGS["no step"](scaler, optimizer)
     del scaler
     assert json.loads((tmp_path / "run.jsonl").read_text())["reason"] == "optimizer_did_not_step"
+
+
+@pytest.mark.parametrize("ending", ["the optimizer raises", "no step"])
+def test_explain_says_that_the_optimizer_does_not_run(ending, tmp_path):
+    (weight, optimizer), scaler = lone_weight(), GradScaler("cpu", record=tmp_path / "run.jsonl")
+    for _ in range(30):
+        optimizer.zero_grad()
+        scaler.scale(weight.sum()).backward()
+        ENDINGS[ending](scaler, optimizer)
+    said = subprocess.run(["scalekeeper", "explain", tmp_path / "run.jsonl"], capture_output=True)
+    assert said.stdout.startswith(b"stalling: The gradients are finite, but the optimizer does not")
