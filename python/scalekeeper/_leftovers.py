@@ -206,7 +206,11 @@ class Leftovers:
             if other is not tracked and (common := mine.intersection(map(id, other.leaves))):
                 other.is_shared = tracked.is_shared = True
                 known |= common
-        history.claimed = tracked.leaves
+        earlier, history.claimed = set(map(id, history.claimed)), tracked.leaves
+        history.uncleared = None  # That may have been true only of parameters that have gone.
+        kept = [p for p in with_gradients(tracked.leaves) if id(p) in earlier]
+        if history.hooks and len(kept) < len(with_gradients(tracked.leaves)):
+            self._scale_again(tracked, kept, [])  # The pass arrived where there was no hook yet.
         self.held.claim([parameter for parameter in tracked.leaves if id(parameter) not in known])
 
     def start_afresh(self, tracked: TrackedOptimizer) -> None:

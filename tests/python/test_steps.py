@@ -157,6 +157,18 @@ def test_another_models_backward_pass_leaves_unscaled_gradients_alone():
     assert mine.item() == -G
 
 
+@pytest.mark.parametrize("step", [0, 1, 4])
+def test_an_optimizer_may_be_given_other_parameters(step):
+    """Gaussian splatting replaces them all, and the old ones keep their gradients."""
+    (weight, optimizer), scaler = scalar(), moving()
+    with warnings_logged() as said:
+        for n in range(6):
+            assert moved(scaler, weight, optimizer) == 1
+            if n == step:
+                weight = optimizer.param_groups[0]["params"][0] = torch.nn.Parameter(torch.ones(1))
+    assert said == []
+
+
 def test_gradients_are_not_stepped_twice():
     (weight, optimizer), scaler = scalar(), GradScaler("cpu")
     moved(scaler, weight, optimizer)
