@@ -62,17 +62,15 @@ bool TorchGradients::add(std::size_t position, nb::handle tensor, nb::handle mas
 
 std::vector<std::size_t> TorchGradients::lend(const nb::list& leaves, const nb::list& parameters,
                                               const nb::list& buffers, const nb::bytes& counted) {
-  const auto is_fp16 = [](const auto& view) { return view && view->tensor.dtype == DType::fp16; };
   std::vector<std::size_t> others;
   for (std::size_t n = 0; n < present_.size(); ++n) {
     const nb::object leaf = leaves[n];
     const nb::object master = parameters[n];
     if (leaf.is(master)) continue;
     const nb::object gradient = nb::getattr(leaf, grad());
-    nb::object buffer = buffers[n];
-    if (buffer.is_none() && is_fp16(view_of(gradient, Py_None)))
-      buffers[n] = buffer = nb::module_::import_("torch").attr("empty_like")(master);
-    if (const std::optional<View> view = view_of(gradient, buffer); is_fp16(view)) {
+    const nb::object buffer = buffers[n];
+    const std::optional<View> view = view_of(gradient, buffer);
+    if (view && view->tensor.dtype == DType::fp16) {
       nb::setattr(master, grad(), buffer);
       present_[n] = 1;
       keep(n, *view, gradient, buffer, is_counted(counted, n));

@@ -26,8 +26,8 @@ class TorchGradients : public Gradients {
   // byte for each position, or none if all are counted.
 
   // A parameter that is not its own leaf is the master of that leaf. If the leaf has a dense fp16
-  // gradient, this adds it, with the master's new gradient as its destination. That is the
-  // position's buffer, which is made if it is None.
+  // gradient, this adds it, with the position's buffer as its destination and as the master's
+  // gradient.
   std::vector<std::size_t> lend(const nb::list& leaves, const nb::list& parameters,
                                 const nb::list& buffers, const nb::bytes& counted);
   // Adds the gradient of each parameter whose position is still empty.

@@ -3,6 +3,7 @@
 import torch
 
 from .. import _native
+from .buffers import Buffers
 from .stand_ins import latest_of, make_stand_in, mark_used
 
 
@@ -19,15 +20,17 @@ class Loans:
         self._parameters, self._leaves = parameters, leaves
         self._positions = [n for n, each in enumerate(parameters) if each is not leaves[n]]
         self._masters = [parameters[n] for n in self._positions]
-        self._buffers: list[torch.Tensor | None] = [None] * len(parameters)
+        self._buffers: Buffers | None = None
 
     def lend(self, engine_list: _native.Gradients | None = None, counted: bytes = b"") -> None:
         """Given the engine's list, fp16 gradients are left for its pass over them to convert."""
         is_new_step = not self.lent
         self.lent, self.left_to_engine = True, engine_list is not None
         positions = self._positions
-        if engine_list is not None:
-            positions = engine_list.lend(self._leaves, self._parameters, self._buffers, counted)
+        if engine_list is not None and (buffers := self._free_buffers(is_new_step)) is not None:
+            positions = engine_list.lend(
+                self._leaves, self._parameters, buffers.by_position, counted
+            )
         for n in positions:
             half, master = self._leaves[n], self._parameters[n]
             if (gradient := half.grad) is not None:
@@ -39,6 +42,17 @@ class Loans:
                     gradient = make_stand_in(half, master)
                 self._lent_directly.append(master)
             master.grad = gradient
+
+    def _free_buffers(self, is_new_step: bool) -> Buffers | None:
+        """None for as long as no gradient has been in fp16."""
+        # A CUDA graph goes on writing to the buffers that it captured.
+        if self._buffers and is_new_step and not self.replayed and self._buffers.are_kept():
+            self._buffers = None
+        if self._buffers is None:
+            gradients = (self._leaves[n].grad for n in self._positions)
+            if any(each is not None and each.dtype is torch.float16 for each in gradients):
+                self._buffers = Buffers(self._parameters, self._positions)
+        return self._buffers
 
     def take_back(self) -> None:
         if self.lent:
