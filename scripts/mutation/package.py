@@ -18,7 +18,11 @@ TESTS = ROOT / "tests" / "python"
 # A fault names the layer that should catch it. Each is a command line for Python.
 LAYERS = {
     "oracle": ["-m", "pytest", TESTS / "test_any_order.py"],
-    "steps": ["-m", "pytest", *(TESTS / f"test_{n}.py" for n in ("steps", "masters", "record"))],
+    "steps": [
+        "-m",
+        "pytest",
+        *(TESTS / f"test_{n}.py" for n in ("steps", "masters", "masters_memory", "record")),
+    ],
     "ranks": ["-m", "pytest", *(TESTS / f"test_{n}.py" for n in ("ranks", "shards", "comm_hooks"))],
     "census": ["-m", "pytest", TESTS / "test_torch_census.py"],
     "device": [TESTS / "emulator.py", "-m", "gpu", TESTS / "test_device.py"],

@@ -49,7 +49,7 @@ PACKAGE_FAULTS = [
     Fault("PowerSGD keeps an overflow", "ranks", "_powersgd.py",
           "if not basis.isfinite().all():", "if False:"),
     Fault("a replaced parameter keeps no master", "steps", "masters/weights.py",
-          "if moved or not self._links.hold():", "if moved:"),
+          "if not self._links.hold() or", "if"),
     Fault("a replay's gradients are not read", "steps", "masters/stand_ins.py",
           "return gradient if only_copy_written and not replayed else original.gradient",
           "return gradient"),

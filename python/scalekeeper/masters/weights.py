@@ -9,6 +9,7 @@ import torch
 from .. import _native
 from .._devices import has_kernels, never_compiled
 from .loans import Loans
+from .overlaps import share_memory
 from .places import Group, ModelLinks, parameters_of, places_in, put_in_place
 from .stand_ins import original_of
 from .sums import Sums, sums_for
@@ -25,6 +26,10 @@ def _needs_master(parameter: torch.Tensor) -> bool:
     return parameter.dtype is torch.float16 and parameter.requires_grad
 
 
+def _fits(half: torch.Tensor, master: torch.Tensor) -> bool:
+    return half.device == master.device and half.shape == master.shape
+
+
 class Masters:
     def __init__(self, optimizer: torch.optim.Optimizer) -> None:
         self.names: dict[int, str] = {}  # By the id of the model's parameter.
@@ -34,7 +39,8 @@ class Masters:
         self._links = ModelLinks(self._model)
         self._halves: list[torch.Tensor] = []
         self._masters: list[torch.Tensor] = []
-        self._devices: list[int] = []
+        self._memory: tuple[list[int], ...] = ()  # Of the halves, as it was last followed.
+        self._sharing_memory: list[torch.Tensor] = []
         self._others: list[torch.Tensor] = []  # The optimizer's parameters that are no masters.
         self._outdated = True
         self._sums = Sums()
@@ -63,21 +69,40 @@ class Masters:
     # Which parameters have masters.
 
     def follow_model(self) -> None:
-        """Takes up parameters that were replaced, moved to another device, added or unfrozen."""
-        moved = list(map(torch.Tensor.get_device, self._halves)) != self._devices
-        if moved or not self._links.hold():
+        """Takes up parameters that were replaced, resized, moved, tied, added or unfrozen."""
+        moved = self._memory_of_halves() != self._memory
+        if not self._links.hold() or (moved and not all(map(_fits, self._halves, self._masters))):
             self._rebind()
         groups = self._optimizer.param_groups
         self._outdated |= self._weights.changed(groups) or any(map(_needs_master, self._others))
-        if not self._outdated:
-            return
+        if self._outdated:
+            self._follow_optimizer()
+        if moved or not self._memory:
+            self._follow_memory()
+
+    def _memory_of_halves(self) -> tuple[list[int], ...]:
+        return tuple(list(map(ask, self._halves)) for ask in (torch.Tensor.data_ptr, torch.numel))
+
+    def _follow_memory(self) -> None:
+        for master in self._sharing_memory:
+            master.data = master.detach().clone()
+        pairs = list(zip(self._halves, self._masters, strict=True))
+        self._sharing_memory = share_memory(pairs)
+        if self._sharing_memory:
+            # Of several that start at one address, the kernels take the first.
+            pairs.sort(key=lambda pair: -pair[0].numel())
+            self._halves, self._masters = map(list, zip(*pairs, strict=True))
+            self._checksums.forget()
+        self._memory = self._memory_of_halves()
+
+    def _follow_optimizer(self) -> None:
         for group, n in places_in(self._optimizer):
             if _needs_master(parameter := group["params"][n]):
                 self._adopt(group, n, parameter)
         parameters, leaves = parameters_of(self._optimizer), self.leaves()
         self._others = [each for each, leaf in zip(parameters, leaves, strict=True) if each is leaf]
         self.loans.arrange(parameters, leaves)
-        self._weights.changed(groups)
+        self._weights.changed(self._optimizer.param_groups)
         self._outdated = False
 
     def _rebind(self) -> None:
@@ -96,7 +121,7 @@ class Masters:
             if heir is not leaf and heir.dtype is not torch.float16:
                 self._disown(held)
                 put_in_place(self._optimizer, group, n, heir)
-            elif heir is not leaf or held.device != leaf.device:
+            elif heir is not leaf or not _fits(leaf, held):
                 self._adopt(group, n, heir)
         self.names, self._links = names, ModelLinks(self._model)
 
@@ -111,7 +136,7 @@ class Masters:
         self._sums.add(half)
         self._halves.append(half)
         self._masters.append(master)
-        self._devices.append(half.get_device())
+        self._memory = ()
         put_in_place(self._optimizer, group, n, master)
 
     def _disown(self, master: torch.Tensor) -> bool:
@@ -120,7 +145,7 @@ class Masters:
             return False
         for n, each in enumerate(self._masters):
             if each is master:
-                del self._halves[n], self._masters[n], self._devices[n]
+                del self._halves[n], self._masters[n]
                 return True
         return False
 
