@@ -26,17 +26,19 @@ def census_of_others(others: list[Other], multiplier: float) -> Census:
         tensor = other.measured
         if tensor.numel() == 0:
             continue
-        if type(tensor) is torch.Tensor and tensor.element_size() in (2, 4):
+        if type(tensor) is torch.Tensor and tensor.element_size() in (2, 4, 8):
             plain[tensor.device, tensor.dtype].append(other)
         else:
             found.append((other, _value_by_value(other, multiplier)))
     for (_, dtype), alike in plain.items():
         tensors = [other.measured for other in alike]
-        peaks = torch.stack(torch._foreach_norm(tensors, math.inf)).float()
-        norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=torch.float32))
+        wide = torch.promote_types(dtype, torch.float32)
+        peaks = _peaks(tensors).to(wide)
+        norms = torch.stack(torch._foreach_norm(tensors, 2, dtype=wide))
+        limit = min(torch.finfo(dtype).max, torch.finfo(torch.float32).max)
         for other, (peak, norm) in zip(alike, torch.stack([peaks, norms], 1).tolist(), strict=True):
             usual = peak == 0 or SMALLEST <= peak <= LARGEST
-            if usual and math.isfinite(norm) and peak * multiplier <= torch.finfo(dtype).max:
+            if usual and math.isfinite(norm) and peak * multiplier <= limit:
                 census = Census()
                 census.max_abs, census.sum_squares = peak, norm**2
             else:
@@ -47,6 +49,14 @@ def census_of_others(others: list[Other], multiplier: float) -> Census:
         census.sum_squares *= other.counted
         total = total.merge(census)
     return total
+
+
+def _peaks(tensors: list[torch.Tensor]) -> torch.Tensor:
+    """The largest magnitude in each, or NaN."""
+    if tensors[0].is_cpu:  # Where the norm takes ten times as long.
+        ends = torch.stack([end for each in tensors for end in torch.aminmax(each)])
+        return ends.view(-1, 2).abs().amax(1)
+    return torch.stack(torch._foreach_norm(tensors, math.inf))
 
 
 def _value_by_value(other: Other, multiplier: float) -> Census:

@@ -65,6 +65,16 @@ def test_it_finds_and_writes_what_the_kernels_do(device, originals, multiplier, 
     torch.testing.assert_close(got_written, written, rtol=0, atol=0, equal_nan=True)
 
 
+@settings(max_examples=100, deadline=None, derandomize=True, database=None)
+@given(originals=st.lists(tensors(), min_size=1, max_size=4))
+def test_fp64_is_measured_as_fp32_is(originals):
+    (counts, norm, _), (got_counts, got_norm, _) = (
+        passed_through(_native.Pass.census, [each.to(dtype) for each in originals], 2.0**16, "cpu")
+        for dtype in (torch.float32, torch.float64)
+    )
+    assert (got_counts, got_norm) == (counts, pytest.approx(norm, rel=1e-5, abs=0))
+
+
 @pytest.mark.parametrize("fused", [False, True])
 def test_training_makes_the_same_decisions(fused):
     def run():
