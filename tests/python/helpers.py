@@ -22,6 +22,8 @@ NAN, INF = math.nan, math.inf
 EMULATED = _native.EMULATED
 DEVICE = "cpu" if EMULATED else "cuda"
 needs_device = pytest.mark.skipif(not EMULATED and not torch.cuda.is_available(), reason="no GPU")
+needs_fsdp2 = pytest.mark.skipif(torch.__version__ < "2.6", reason="FSDP2 needs PyTorch 2.6")
+needs_masters = pytest.mark.skipif(torch.__version__ < "2.10", reason="masters need PyTorch 2.10")
 
 
 @contextlib.contextmanager

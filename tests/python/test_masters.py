@@ -14,11 +14,11 @@ def one_half_weight(lr):
 
 def test_without_masters_the_error_names_the_parameter_and_the_line():
     model = mlp().half()
-    optimizer = torch.optim.SGD(model.named_parameters(), 0.1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
     with pytest.raises(
         ValueError, match=r"'0\.weight' has fp16.*use_master_weights\(optimizer, model\)"
     ):
-        train(GradScaler("cpu"), model, optimizer, [0])
+        train(GradScaler("cpu", model=model), model, optimizer, [0])
 
 
 def test_a_fused_optimizer_takes_fp16_parameters_as_it_does_in_pytorch():

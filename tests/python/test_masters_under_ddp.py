@@ -5,10 +5,12 @@ import itertools
 
 import scalekeeper
 import torch
-from helpers import loss_of, mlp, on_ranks, step_on, weights
+from helpers import loss_of, mlp, needs_masters, on_ranks, step_on, weights
 from scalekeeper import GradScaler
 from torch.distributed.algorithms import Join
 from torch.nn.parallel import DistributedDataParallel
+
+pytestmark = needs_masters
 
 
 class Mixed(torch.nn.Module):

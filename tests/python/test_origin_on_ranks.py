@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import NAN, on_ranks, warnings_logged, weights
+from helpers import NAN, needs_fsdp2, on_ranks, warnings_logged, weights
 from origin_models import (
     Function,
     Loud,
@@ -82,7 +82,7 @@ def everything(rank, wrap):
     return locating(rank, wrap), failing(rank, wrap), rescuing(rank, wrap)
 
 
-@pytest.fixture(scope="module", params=[ddp, fsdp])
+@pytest.fixture(scope="module", params=[ddp, pytest.param(fsdp, marks=needs_fsdp2)])
 def results(request):
     return on_ranks(2, everything, request.param)
 

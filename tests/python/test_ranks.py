@@ -11,7 +11,19 @@ import pytest
 import scalekeeper
 import torch
 import torch.distributed as dist
-from helpers import INF, NAN, loss_of, mlp, on_ranks, sharded, snippet, step_on, train, weights
+from helpers import (
+    INF,
+    NAN,
+    loss_of,
+    mlp,
+    needs_fsdp2,
+    on_ranks,
+    sharded,
+    snippet,
+    step_on,
+    train,
+    weights,
+)
 from scalekeeper import GradScaler, TrainingFailed
 from torch.distributed.algorithms import JoinHook
 from torch.nn.parallel import DistributedDataParallel
@@ -43,7 +55,9 @@ def nan_loss_on_one_rank(rank, wrap):
     return str(raised.value), scale, ours, len(said())
 
 
-@pytest.mark.parametrize("wrap", [DistributedDataParallel, sharded])
+@pytest.mark.parametrize(
+    "wrap", [DistributedDataParallel, pytest.param(sharded, marks=needs_fsdp2)]
+)
 def test_a_nan_loss_on_one_rank_stops_all_on_the_same_step(wrap):
     results = on_ranks(3, nan_loss_on_one_rank, wrap)
     assert len({result[:3] for result in results}) == 1

@@ -8,7 +8,7 @@ import pytest
 import scalekeeper
 import torch
 import torch.nn.functional as F
-from helpers import NAN, snippet, step_on, warnings_logged
+from helpers import NAN, needs_masters, snippet, step_on, warnings_logged
 from origin_models import (
     Function,
     Gated,
@@ -130,7 +130,7 @@ def test_bad_data_does_not_delay_a_rescue():
     assert "attention" in scaler.fp32_modules
 
 
-@pytest.mark.skipif(torch.__version__ < "2.10", reason="master weights need PyTorch 2.10")
+@needs_masters
 @pytest.mark.parametrize("middle", [Loud, chain, Gated])
 def test_fp16_weights_stay_fp16(middle):
     model = network(middle).half()

@@ -3,7 +3,7 @@
 import pytest
 import torch
 import torch.distributed as dist
-from helpers import INF, loss_of, mlp, on_ranks, sharded, step_on, train
+from helpers import INF, loss_of, mlp, needs_fsdp2, on_ranks, sharded, step_on, train
 from scalekeeper import GradScaler, TrainingFailed
 
 
@@ -32,6 +32,7 @@ def inf_in_one_shard(rank, fused):
 
 
 @pytest.mark.parametrize("fused", [False, True])
+@needs_fsdp2
 def test_fsdp2_has_the_global_norm_and_an_inf_in_one_shard_skips_everywhere(fused):
     results = on_ranks(3, inf_in_one_shard, fused)
     assert len(set(results)) == 1
@@ -50,6 +51,7 @@ def hybrid(rank):
     return scaler.last_step.grad_norm / plain.last_step.grad_norm
 
 
+@needs_fsdp2
 def test_replicas_of_a_shard_count_once():
     assert on_ranks(4, hybrid) == pytest.approx([1] * 4)
 
@@ -138,6 +140,7 @@ def on_meshes(rank):
     }
 
 
+@needs_fsdp2
 def test_each_value_counts_once_whatever_the_meshes():
     expected = {
         "fsdp with tensor parallelism": (2 + 1 + 4, True),
@@ -159,5 +162,6 @@ def terms_of_a_sum(rank):
     return scaler.last_step.grad_norm, weight.full_tensor().item()
 
 
+@needs_fsdp2
 def test_partial_gradients_are_measured_by_their_sum():
     assert on_ranks(2, terms_of_a_sum) == [(7, pytest.approx(-1))] * 2
