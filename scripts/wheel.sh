@@ -26,7 +26,7 @@ unset CUDAARCHS
 
 tools=$PWD/build/wheel/tools
 [[ -x $tools/bin/python ]] || python3 -m venv "$tools"
-"$tools/bin/pip" install --quiet auditwheel abi3audit patchelf
+"$tools/bin/pip" install --quiet auditwheel abi3audit patchelf wheel
 
 # Debian's own builds of the libraries need a newer glibc, so they are compiled here.
 library_sources "" >build/wheel/copies.txt
@@ -38,13 +38,20 @@ settings=(SCALEKEEPER_CUDA=ON SCALEKEEPER_FETCH_ALL=ON "${copies[@]}"
   # `pip install --user`.
   "CMAKE_EXE_LINKER_FLAGS_RELEASE=-Wl,--as-needed,--whole-archive,-l:libgomp.a,--no-whole-archive")
 
-rm -rf build/wheel/{plain,repaired}
+rm -rf build/wheel/{plain,repaired,unpacked}
 for version in "${versions[@]}"; do
   conda_environment "python$version" "python=$version"
   echo "Building the wheel for Python $version"
   "$tools/bin/pip" --python "build/conda/python$version/bin/python" wheel --quiet --no-deps \
     --wheel-dir build/wheel/plain --config-settings build-dir=build/wheel/tree \
     "${settings[@]/#/--config-settings=cmake.define.}" .
+done
+# conda's compiler makes every program search the toolchain's folder for libraries.
+for wheel in build/wheel/plain/*.whl; do
+  unpacked=build/wheel/unpacked/${wheel##*/}
+  "$tools/bin/wheel" unpack --dest "$unpacked" "$wheel" >/dev/null
+  "$tools/bin/patchelf" --remove-rpath "$unpacked"/*/*.data/scripts/scalekeeper
+  "$tools/bin/wheel" pack --dest-dir build/wheel/plain "$unpacked"/* >/dev/null
 done
 PATH=$tools/bin:$PATH auditwheel repair --plat "$platform" --only-plat --ldpaths "$toolchain/lib" \
   --wheel-dir build/wheel/repaired build/wheel/plain/*.whl
