@@ -99,6 +99,19 @@ def test_an_optimizer_that_was_unscaled_by_hand_is_served(framework, tmp_path):
 
 
 @each_framework
+@pytest.mark.parametrize("in_place", [False, True])
+def test_gradients_that_the_user_has_written_are_the_users_affair(framework, in_place, tmp_path):
+    loop = Loop(framework, tmp_path, "fp16")
+    other = torch.optim.SGD([loop.extra], 1)
+    for _ in range(4):
+        loop.backward(loop.extra.sum())
+        loop.optimizer.step()
+        loop.extra.grad = loop.extra.grad.fill_(1) if in_place else torch.ones_like(loop.extra)
+        other.step()
+    assert loop.extra == -4
+
+
+@each_framework
 @pytest.mark.parametrize("precision", ["bf16", "fp16", "half"])
 def test_stepping_the_optimizer_that_was_given_and_not_its_wrapper(framework, precision, tmp_path):
     def train(folder, which):

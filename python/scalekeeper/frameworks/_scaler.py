@@ -166,7 +166,7 @@ class AttachedScaler(GradScaler):
         try:
             yield
         finally:
-            self._stray_steps.in_backward = False
+            self._stray_steps.end_backward()
         self.after_backward()
 
     @never_compiled

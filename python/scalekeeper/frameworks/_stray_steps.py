@@ -48,6 +48,10 @@ class StraySteps:
         self._scaler = scaler
         # By a parameter: whether the last backward pass that reached it was the framework's.
         self._reached: Any = WeakIdKeyDictionary()
+        self._left: Any = (
+            WeakIdKeyDictionary()
+        )  # The gradient as that pass left it, and its version.
+        self._just_reached: list[torch.Tensor] = []
         self._guards = weakref.WeakKeyDictionary[Optimizer, GradScaler]()
         self._under_way = weakref.WeakKeyDictionary[Optimizer, _Step]()
 
@@ -57,6 +61,17 @@ class StraySteps:
         self.in_backward = True
         if self._under_way:  # An exception has ended them.
             self._under_way.clear()
+
+    def end_backward(self) -> None:
+        self.in_backward = False
+        while self._just_reached:
+            if (gradient := (parameter := self._just_reached.pop()).grad) is not None:
+                self._left[parameter] = weakref.ref(gradient), gradient._version
+
+    def _was_changed(self, parameter: Any) -> bool:
+        """The user may then have unscaled the gradient, or made another."""
+        gradient, version = self._left.get(parameter, (lambda: None, 0))
+        return gradient() is not parameter.grad or version != parameter.grad._version
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if has_closure or optimizer in self._under_way:  # The second is a call of `super().step`.
@@ -86,7 +101,7 @@ class StraySteps:
         if first is None or stage is not Stage.ready:
             return scaler if stage is Stage.checked else None
         reached = self._was_reached(first)
-        if scaler._engine.scaled and reached:
+        if scaler._engine.scaled and reached and not self._was_changed(first):
             raise RuntimeError(STILL_SCALED.format(type(optimizer).__name__))
         if scaler._engine.scaled or reached is False:
             return None
@@ -111,6 +126,8 @@ class StraySteps:
 def _note_gradient(owner: "weakref.ref[StraySteps]", parameter: torch.Tensor) -> None:
     if (steps := owner()) is not None:
         steps._reached[parameter] = steps.in_backward
+        if steps.in_backward:
+            steps._just_reached.append(parameter)
 
 
 @functools.cache
