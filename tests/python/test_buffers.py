@@ -177,6 +177,48 @@ def test_a_bad_pass_that_leads_to_no_step_is_taken_back(then, with_gradients):
     assert not any("running statistic" in line for line in said)
 
 
+def test_nor_does_it_reach_a_checkpoint():
+    model, _scaler, _ = started(batch_norm)
+    before = copy.deepcopy(model.state_dict())
+    loss_of(model, factor=NAN)
+    assert_same(model.state_dict(), before)
+
+
+class Monitor(nn.Module):
+    """Keeps a figure that is NaN in sound steps, as the mean of a class that a batch lacks is."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("means", torch.zeros(2))
+
+    def forward(self, x):
+        self.means.copy_(torch.stack([x.detach()[:0].mean(), x.detach().mean()]))
+        return x
+
+
+@on_devices
+def test_a_buffer_that_is_often_nan_does_not_stop_the_others(device):
+    model, scaler, optimizer = started(lambda: nn.Sequential(batch_norm(), Monitor()), device)
+    train(model, scaler, 50, optimizer=optimizer)
+    assert model.middle[0].num_batches_tracked == 60 - 4
+    assert model.middle[1].means[0] == 0 != model.middle[1].means[1]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("bad", [0, 3])
+def test_quantization_observers_that_start_at_inf_or_empty(bad):
+    quantization = pytest.importorskip("torch.ao.quantization")
+    model = nn.Sequential(quantization.QuantStub(), nn.Linear(8, 16), batch_norm())
+    model.qconfig = quantization.get_default_qat_qconfig("x86")
+    quantization.prepare_qat(model, inplace=True)
+    scaler = GradScaler("cpu", guard=True, model=model)
+    optimizer = torch.optim.SGD(model.parameters(), 0.01)
+    for step in range(6):
+        step_on(scaler, optimizer, model(inputs() * (NAN if step == bad else 1)).square().mean())
+    assert (skips(scaler), model[2].num_batches_tracked) == (1, 5)
+    assert not any(buffer.isnan().any() for buffer in model.buffers())
+
+
 @pytest.mark.parametrize("first_pass_has_gradients", [True, False])
 def test_what_update_bn_leaves_stays(first_pass_has_gradients):
     model, scaler, optimizer = started(batch_norm)
@@ -245,12 +287,12 @@ def test_statistics_follow_the_training_through_an_overflow(dtype, warnings, dev
         torch.testing.assert_close(model[0].running_var.float(), expected, rtol=0.01, atol=0)
 
     with warnings_logged() as said:
-        train_at([1, NAN, 1, 2000, 2000, NAN, 2000])
+        train_at([1, NAN, 1, 2000, 2000, NAN, *[2000] * 60])
         train_at([1] * 200)
     told = [line for line in said if "running statistic" in line]
     assert len(told) == warnings
     assert all('"0.running_var" did not stay finite in torch.float16' in line for line in told)
-    assert model[0].num_batches_tracked == 205
+    assert model[0].num_batches_tracked == 264 - 4 * warnings
 
 
 def test_a_model_that_is_converted_after_the_scaler_was_made():

@@ -8,6 +8,7 @@ from torch import nn
 
 from .._devices import capturing
 from .._reporting import logger
+from ._copies import Group
 from ._modules import Structure, join, named_modules
 from ._tensors import FLOATS, PLAIN
 
@@ -15,14 +16,18 @@ from ._tensors import FLOATS, PLAIN
 SMALL = 1 << 16
 # In the first step, larger ones are guarded too, up to this many values in all.
 ON_TRIAL = 1 << 25
+# A step that spoils a statistic is taken back whole, unless more than this many recent ones did.
+# Sound data can do it at every step, and the other statistics must then still follow the training.
+FEW = 4
+DECAY = 0.97  # Of that count, in each step.
 
 Slot = tuple[dict[str, torch.Tensor | None], str]  # A module's buffers, and a name among them.
 
 LOST = (
-    'the running statistic "%s" did not stay finite in %s, though the loss showed no fault. A '
-    "value that overflows fp16 is held at 65504, which evaluation then uses; to keep its true "
-    "value, call .float() on its module before making the optimizer. After any other Inf or NaN, "
-    "the step's statistics are all taken back. This is said only once."
+    'the running statistic "%s" did not stay finite in %s, though the loss showed no fault, so the '
+    "step's statistics were taken back. If that happens often, only such values are: they keep "
+    "their last finite value, or 65504 after an overflow of fp16. To prevent that overflow, call "
+    ".float() on the module before making the optimizer. This is said only once."
 )
 
 
@@ -63,6 +68,10 @@ def _may_be_true(flags: torch.Tensor) -> bool:
     return flags.is_cuda or bool(flags.any())
 
 
+def _any(flags: list[torch.Tensor], device: torch.device) -> torch.Tensor:
+    return torch.stack([each.to(device) for each in flags]).any()
+
+
 def _large_ones(slots: list[Slot]) -> set[int]:
     """The smallest of the large buffers, as many as may be on trial."""
     buffers = ((n, owner[name]) for n, (owner, name) in enumerate(slots))
@@ -70,52 +79,6 @@ def _large_ones(slots: list[Slot]) -> set[int]:
     large = [(size, number) for size, number in sizes if size > SMALL]
     totals = itertools.accumulate(size for size, _ in large)
     return {number for (_, number), total in zip(large, totals, strict=True) if total <= ON_TRIAL}
-
-
-class _Group:
-    """Buffers of one type and device, with flat copies, so that a few kernels serve them all."""
-
-    def __init__(self, buffers: list[torch.Tensor]) -> None:
-        self.buffers = buffers
-        sizes = [each.numel() for each in buffers]
-        self.saved, self.current = (buffers[0].new_empty(sum(sizes)) for _ in range(2))
-        # The values that were ever spoiled unknown to the loss. The host hears of them in time.
-        self.lost = torch.zeros_like(self.saved, dtype=torch.bool)
-        self.any_lost = torch.zeros(
-            (), dtype=torch.bool, device="cpu", pin_memory=self.lost.is_cuda
-        )
-        self.saved_parts, self.current_parts, self.lost_parts = (
-            [part.view(each.shape) for part, each in zip(flat.split(sizes), buffers, strict=True)]
-            for flat in (self.saved, self.current, self.lost)
-        )
-
-    def save(self) -> None:
-        torch._foreach_copy_(self.saved_parts, self.buffers)
-
-    def read(self) -> torch.Tensor | None:
-        """Takes the current values, and tells which have ceased to be finite, if any can."""
-        torch._foreach_copy_(self.current_parts, self.buffers)
-        if not self.current.is_floating_point():
-            return None
-        return self.saved.isfinite() > self.current.isfinite()
-
-    def save_finite(self) -> None:
-        spoiled = self.read()
-        self.saved.copy_(
-            self.current if spoiled is None else self.saved.where(spoiled, self.current)
-        )
-
-    def saturate(self, spoiled: torch.Tensor) -> torch.Tensor:
-        """Sound data can overflow fp16 at every step. Returns the values that stay spoiled."""
-        if self.current.dtype is not torch.float16:
-            return spoiled
-        limited = self.current.nan_to_num(nan=torch.nan)
-        torch.where(spoiled, limited, self.current, out=self.current)
-        return spoiled & limited.isnan()
-
-    def note_lost(self, spoiled: torch.Tensor, bad_loss: torch.Tensor | None) -> None:
-        self.lost |= spoiled if bad_loss is None else spoiled > bad_loss.to(spoiled.device)
-        self.any_lost.copy_(self.lost.any(), non_blocking=self.lost.is_cuda)
 
 
 class Buffers:
@@ -129,7 +92,7 @@ class Buffers:
         self._guarded: list[Slot] = []
         self._addresses: list[int] = []
         self._layout: list[tuple[torch.Size, torch.dtype, torch.device]] = []
-        self._groups: list[_Group] = []
+        self._groups: list[Group] = []
         self._called: set[int] = set()  # In this pass.
         self._updating: dict[int, bool] = {}  # By module.
         self._has_gradients = False  # This pass, or one that it continues.
@@ -137,6 +100,7 @@ class Buffers:
         self._has_repeated = False  # This step has called a module twice before its first loss.
         self._habit = 0  # How many more steps have done so than not.
         self._versions: list[int] = []  # At the last save, if that is the habit.
+        self._lately = torch.zeros(())  # The count of steps that spoiled a statistic.
         self._warned = False
         self._bind()
 
@@ -188,6 +152,11 @@ class Buffers:
             self._follow()
             for group in self._groups:
                 group.save_finite()
+
+    def before_state_dict(self) -> None:
+        """A loop that passes over a NaN loss by itself may save before it calls the model again."""
+        if self._loss is None and self._called:
+            self.end_pass()
 
     def note_loss(self, loss: torch.Tensor) -> None:
         if self._slots:
@@ -242,7 +211,7 @@ class Buffers:
             if not buffer.equal(saved.get(buffer.data_ptr(), buffer)):
                 self._changing.add(number)
 
-    def _settle(self, bad_loss: torch.Tensor | None) -> dict[_Group, torch.Tensor]:
+    def _settle(self, bad_loss: torch.Tensor | None) -> dict[Group, torch.Tensor]:
         """Saves the current values if they and the loss are sound, or else restores the saved ones.
 
         Returns the values that had ceased to be finite, in each group that may have some.
@@ -250,12 +219,19 @@ class Buffers:
         self._follow()
         found = ((group, group.read()) for group in self._groups)
         spoiled = {g: each for g, each in found if each is not None and _may_be_true(each)}
-        faults = [group.saturate(each).any() for group, each in spoiled.items()]
+        faults = []
+        self._lately.mul_(DECAY)
+        if spoiled:
+            for group, values in spoiled.items():
+                group.mend(values)
+            fault = _any([values.any() for values in spoiled.values()], self._lately.device)
+            self._lately.add_(fault if bad_loss is None else fault > bad_loss.to(fault.device))
+            faults.append(fault & (self._lately <= FEW))
         if bad_loss is not None and _may_be_true(bad_loss):
             faults.append(bad_loss)
         for group in self._groups:
             if faults:
-                bad = torch.stack([each.to(group.saved.device) for each in faults]).any()
+                bad = _any(faults, group.saved.device)
                 torch.where(bad, group.saved, group.current, out=group.saved)
                 torch._foreach_copy_(group.buffers, group.saved_parts)
             else:
@@ -308,28 +284,28 @@ class Buffers:
 
     @torch.inference_mode(False)
     def _bind(self) -> None:
-        guarded, buffers, self._large = [], [], {}
+        guarded, self._large = [], {}
+        buffers: dict[tuple[int, str], torch.Tensor] = {}
         for number, (owner, name) in enumerate(self._slots):
             buffer = owner.get(name)
-            usable = buffer is not None and _is_plain(buffer)
-            if buffer is not None and usable:
+            if buffer is not None and _is_plain(buffer):
                 if buffer.numel() > SMALL and number not in self._changing | self._on_trial:
                     self._large[number] = id(buffer), buffer._version
                     continue
                 # Through `data`, a write does not spoil a graph that saved the buffer.
-                buffers.append(buffer.data)
+                buffers[id(owner), name] = buffer.data
             guarded.append((owner, name))
-        by_kind = defaultdict(list)
-        for buffer in buffers:
-            by_kind[buffer.dtype, buffer.device].append(buffer)
-        layout = [(each.shape, each.dtype, each.device) for each in buffers]
+        by_kind: dict[object, dict[tuple[int, str], torch.Tensor]] = defaultdict(dict)
+        for key, buffer in buffers.items():
+            by_kind[buffer.dtype, buffer.device][key] = buffer
+        layout = [(each.shape, each.dtype, each.device) for each in buffers.values()]
         if layout == self._layout:
             for group, members in zip(self._groups, by_kind.values(), strict=True):
-                group.buffers = members
+                group.follow(members)
         else:
-            groups = [_Group(members) for members in by_kind.values()]
-            for group in groups:
-                group.save()
-            self._groups, self._layout = groups, layout
+            earlier = {key: part for group in self._groups for key, part in group.by_key().items()}
+            self._groups = [Group(members, earlier) for members in by_kind.values()]
+            self._layout = layout
+            self._lately = self._lately.to(layout[0][2] if layout else "cpu")
         self._guarded = guarded
         self._addresses = self._current_addresses()

@@ -47,11 +47,13 @@ class Hooks:
         self,
         before_call: Callback,
         after_load: Callable[[nn.Module, Any], None] | None = None,
+        before_save: Callable[..., None] | None = None,
     ) -> None:
         self.modules: dict[int, nn.Module] = {}
         self._handles: list[Any] = []
         self._hook = _Hook(before_call)
         self._load_hook = None if after_load is None else _Hook(after_load)
+        self._save_hook = None if before_save is None else _Hook(before_save)
 
     def move_to(self, modules: Iterable[nn.Module]) -> None:
         """They come first, and so see the arguments as the caller gave them."""
@@ -66,6 +68,9 @@ class Hooks:
             if self._load_hook is not None:
                 handle = module.register_load_state_dict_post_hook(self._load_hook)
                 self._keep(module._load_state_dict_post_hooks, handle)
+            if self._save_hook is not None:
+                handle = module.register_state_dict_pre_hook(self._save_hook)
+                self._keep(module._state_dict_pre_hooks, handle)
 
     def _keep(self, table: dict[int, Any], handle: Any) -> None:
         vars(table)["__reduce_ex__"] = _ReduceWithoutOurs(table)

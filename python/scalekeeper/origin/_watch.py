@@ -84,7 +84,7 @@ class ModelWatch:
         self._search = Search(model, self._run, replay or rescue, rescue)
         self._buffers = buffers = Buffers(model)
         self._calls = Calls(model) if replay or rescue else None
-        self._hooks = Hooks(self._on_call, self._on_load)
+        self._hooks = Hooks(self._on_call, self._on_load, self._on_save)
         self._entrances = Entrances(model, self._hooks, lambda: replay or rescue or bool(buffers))
         self._search_hooks = Hooks(self._on_call)  # On every other module, while tracing.
         self._trace: LiveTrace | None = None
@@ -164,6 +164,11 @@ class ModelWatch:
     def _on_load(self, module: nn.Module, unmatched_keys: Any) -> None:
         with _contained():
             self._buffers.after_load()
+
+    def _on_save(self, *_: Any) -> None:
+        if not in_trial():
+            with _contained():
+                self._buffers.before_state_dict()
 
     def note_loss(self, loss: torch.Tensor) -> None:
         if self._trace is not None:
