@@ -66,8 +66,13 @@ bool Follower::is_new_launch(const Event& record) {
 
   // The counter alone cannot tell a new launch from a new epoch, but the loss can.
   const double loss = record[Field::loss];
-  const bool is_back_at_start =
-      std::abs(loss - run_.first_loss) < std::abs(run_.last_loss - run_.first_loss) / 4;
+  // A progress bar that is reset for the next epoch still shows the last loss.
+  if (counter_ == 0 && record.get(Field::bar) == 0) return false;
+  // A run that has lost all its progress begins every epoch near its first loss.
+  const bool has_moved =
+      !counts_within_epochs_ || std::abs(loss - run_.last_loss) > std::abs(run_.last_loss) / 4;
+  const bool is_back_at_start = has_moved && std::abs(loss - run_.first_loss) <
+                                                 std::abs(run_.last_loss - run_.first_loss) / 4;
   const bool jumped = loss - run_.last_loss > std::abs(run_.last_loss) / 2;
   const bool recovered = run_.final_bad_losses.count > 1 && std::isfinite(loss);
   if (counter_ > counter / 2) return is_back_at_start && jumped;

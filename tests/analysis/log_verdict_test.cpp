@@ -366,6 +366,22 @@ TEST(ExplainVerdict, TheNormsAxisHasDecimalTicks) {
   EXPECT_THAT(picture("1e{n}"), AllOf(HasSubstr(">100<"), HasSubstr(">10000<")));
 }
 
+TEST(ExplainVerdict, ANewEpochIsNoNewLaunchThoughTheLossIsBackAtItsStart) {
+  const auto loss = [](int n) { return n == 0 ? 2.3 : (n < 110 ? 0.3 : 2.3) + (0.01 * (n % 7)); };
+  const auto bar = [&](int n, int done) {
+    return fmt::format("Epoch {}: 9%| | {}/20 [00:01<00:09, 9.1it/s, loss={}]\n", n / 20, done,
+                       loss(n));
+  };
+  for (const std::string& log :
+       {for_steps(0, 199,
+                  [&](int n) { return bar(n, (n % 20) + 1) + (n % 20 == 19 ? bar(n, 0) : ""); }),
+        for_steps(0, 199,
+                  [&](int n) { return fmt::format("batch {} loss {}\n", n % 20, loss(n)); })}) {
+    EXPECT_THAT(findings(log), testing::Not(HasSubstr("restart")));
+    EXPECT_EQ(verdict(log), "diverging");
+  }
+}
+
 // The verdict, the skipped steps and the file that decides.
 std::string of_files(const std::vector<std::string>& texts) {
   std::vector<Explanation> parts;
