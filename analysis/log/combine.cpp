@@ -31,17 +31,16 @@ int rank_of(const Explanation& part) {
          (part.verdict == Verdict::healthy ? 1 : 0);
 }
 
-// Ranks stop together, so a file that gets well past another's end is a later launch. It must also
-// start later, or have been named later.
-bool replaces(const Explanation& later, const Explanation& earlier, bool is_named_later) {
+// A launch that resumes another starts later and gets at least as far. A file that only gets
+// further may be a rank that outlived a dead one.
+bool replaces(const Explanation& later, const Explanation& earlier) {
   const Span& ours = later.run.records;
   const Span& theirs = earlier.run.records;
   if (!ours.last.step || !theirs.last.step) return false;
   const std::uint64_t margin =
       2 * std::max<std::uint64_t>({earlier.run.stride, later.run.stride, 1});
-  const bool starts_later = ours.first.step > theirs.first.step.value_or(0) + margin;
-  const bool resumes = starts_later && (is_named_later || *ours.last.step > *theirs.last.step);
-  return resumes || (is_named_later && *ours.last.step > *theirs.last.step + margin);
+  return ours.first.step > theirs.first.step.value_or(0) + margin &&
+         *ours.last.step >= *theirs.last.step;
 }
 
 }  // namespace
@@ -86,7 +85,7 @@ Explanation combine_files(std::vector<Explanation> parts) {
   for (std::size_t n = 0; n < order.size(); ++n) {
     for (std::size_t m = 0; m < n; ++m) {
       const auto [later, earlier] = std::pair(order[n], order[m]);
-      if (!replaces(parts[later], parts[earlier], later > earlier)) continue;
+      if (!replaces(parts[later], parts[earlier])) continue;
       launch[later] = std::max(launch[later], launch[earlier] + 1);
       is_replaced[earlier] = true;
     }
@@ -111,12 +110,19 @@ Explanation combine_files(std::vector<Explanation> parts) {
     const Explanation& part = parts[i];
     if (i == worst || is_silent(part) || (part.verdict == parts[worst].verdict && !is_replaced[i]))
       continue;
-    findings.push_back({is_replaced[i] ? "earlier_launch" : "other_file",
-                        {},
-                        fmt::format("{}{} is {}: {}", printable(part.file),
-                                    is_replaced[i] ? ", an earlier launch," : "",
-                                    to_string(part.verdict), part.summary),
-                        part.file});
+    const bool may_be_later_launch =
+        !is_replaced[i] && part.verdict == Verdict::healthy &&
+        part.run.records.last.step != parts[worst].run.records.last.step;
+    findings.push_back(
+        {is_replaced[i] ? "earlier_launch" : "other_file",
+         {},
+         fmt::format(
+             "{}{} is {}: {}{}", printable(part.file), is_replaced[i] ? ", an earlier launch," : "",
+             to_string(part.verdict), part.summary,
+             may_be_later_launch
+                 ? " It is taken for another rank. If it is a later launch, explain it alone."
+                 : ""),
+         part.file});
   }
   Explanation whole = std::move(parts[worst]);
   for (Finding& finding : whole.findings) finding.file = whole.file;

@@ -401,6 +401,11 @@ TEST(ExplainVerdict, TheWorstRankDecidesAndTheLastLaunch) {
   EXPECT_EQ(of_files({good, good, "hello", skips}), "healthy 2 0");
   EXPECT_EQ(of_files({dead, good}), "nonfinite_loss 2 0");
   EXPECT_EQ(of_files({good, dead}), "nonfinite_loss 2 1");
+  for (const int first : {1, 20}) {
+    const std::string other = lines("step {n} loss {loss}", first, first == 1 ? 90 : 30);
+    EXPECT_EQ(of_files({dead, other}), "nonfinite_loss 2 0");
+    EXPECT_EQ(of_files({other, dead}), "nonfinite_loss 2 1");
+  }
   EXPECT_EQ(of_files({good, "NaN in tensor"}), "inconclusive 2 1");
   EXPECT_EQ(of_files({dead, resumed}), "healthy 4 1");
   EXPECT_EQ(of_files({resumed, resumed, dead, dead}), "healthy 4 0");
