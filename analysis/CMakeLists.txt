@@ -6,6 +6,7 @@ scalekeeper_library(
   log/copies.cpp
   log/diagnosis.cpp
   log/entries.cpp
+  log/evaluations.cpp
   log/explain.cpp
   log/findings.cpp
   log/follower.cpp

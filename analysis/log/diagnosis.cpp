@@ -192,6 +192,14 @@ class Diagnosis {
                "Unscale the gradients before clipping them.");
       return;
     }
+    if (doubt.empty() && run_.evaluations.not_finite()) {
+      conclude(Verdict::inconclusive,
+               "The training loss is finite, but the last evaluation's is not.",
+               "Check the weights and the running statistics, such as BatchNorm's, for NaN: a bad "
+               "batch spoils the statistics even if its step is skipped. Check too that the "
+               "evaluation set is not empty and has labels.");
+      return;
+    }
     if (!doubt.empty()) {
       conclude(Verdict::inconclusive, std::move(doubt), std::string(what_to_log));
       return;
@@ -292,6 +300,12 @@ class Diagnosis {
       return fmt::format(
           "The last {} losses are all {:.6g}, so the log does not show that anything is learned.",
           run_.equal_losses.count() + 1, run_.last_loss);
+    }
+    if (const std::optional<double> loss = run_.evaluations.frozen_loss()) {
+      return fmt::format(
+          "The last evaluation losses are all {:.6g}, as they are when the weights no longer "
+          "change.",
+          *loss);
     }
     if (run_.equal_norms.is_unusual(enough_skips) && run_.final_zero_norms == 0 &&
         !run_.recent.loss_falls(run_.equal_norms.count()))

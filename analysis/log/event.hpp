@@ -40,13 +40,14 @@ enum class Field : std::uint8_t {
   log_scale,  // The base-2 logarithm of `scale`.
   parts,      // How many were added to the first part of the loss, not counting zeros.
   unstepped,  // Our record's step was sound, but its optimizer raised or was never called.
+  eval_loss,
 };
 
 inline constexpr auto field_names = std::to_array<std::string_view>(
-    {"loss",  "norm",    "tick",    "step",      "bar",       "epoch",     "length",
-     "scale", "from",    "total",   "recent",    "nans",      "floor",     "fp16",
-     "rank",  "id",      "own",     "optimizer", "stalling",  "diverging", "clipped",
-     "rate",  "no_loss", "trouble", "factor",    "log_scale", "parts",     "unstepped"});
+    {"loss",   "norm",      "tick",     "step",      "bar",      "epoch", "length",  "scale",
+     "from",   "total",     "recent",   "nans",      "floor",    "fp16",  "rank",    "id",
+     "own",    "optimizer", "stalling", "diverging", "clipped",  "rate",  "no_loss", "trouble",
+     "factor", "log_scale", "parts",    "unstepped", "eval_loss"});
 
 // What a piece of a line means, besides its fields.
 enum class Meaning : std::uint8_t {
@@ -99,6 +100,10 @@ struct Event {
 
   [[nodiscard]] bool is_skip() const {
     return meaning >= Meaning::skip && meaning <= Meaning::skip_detail;
+  }
+
+  [[nodiscard]] bool has_counter() const {
+    return (present & (mask(Field::step) | mask(Field::tick) | mask(Field::bar))) != 0;
   }
 
   // It shows that the trainer has got further.

@@ -5,6 +5,7 @@
 #include <algorithm>
 
 #include "analysis/log/explain.hpp"
+#include "analysis/log/quotes.hpp"
 
 namespace scalekeeper::analysis {
 namespace {
@@ -88,6 +89,11 @@ void tell_the_end(const Run& run, std::vector<Finding>& findings) {
     if (burst.of_norms && !run.tally.is_guarded())
       text += " The log shows nothing that skipped those steps, so they were applied.";
     findings.push_back({"final_burst", burst.skips.first, std::move(text)});
+  }
+  if (const std::optional<Quote>& quote = run.evaluations.not_finite()) {
+    findings.push_back({"evaluation", quote->at,
+                        fmt::format("The last evaluation is not finite, at line {}: {}",
+                                    quote->at.line, excerpt(quote->text))});
   }
   if (jumps_and_rises(run)) {
     findings.push_back({"diverging", run.finite_losses.last,

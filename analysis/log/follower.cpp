@@ -76,6 +76,8 @@ void Follower::take(const Event& event) {
     settle_skip(std::nullopt, std::nullopt);
   if (event.meaning == Meaning::figures) {
     take_record(event);
+    if (event.has(Field::eval_loss))
+      run_.evaluations.add(event, clock_.at(event), run_.finite_losses.count);
   } else if (event.is_skip()) {
     take_skip(event);
   } else if (event.meaning == Meaning::abort) {
@@ -259,6 +261,7 @@ void Follower::restart(const Position& at) {
   run_.skips_unlogged_until = 0;
   told_ = {};
   run_.recent.restart();
+  run_.evaluations = {};
   trouble_ = {};
   copies_.restart();
   trends_ = {};

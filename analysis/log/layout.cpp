@@ -158,6 +158,8 @@ class Reader {
     if (pair.role.kind == Role::Kind::evaluation ||
         (in_summary_ && !pair.role.gives(Field::floor)) || (in_evaluation_ && !of_training)) {
       has_evaluation_ = has_evaluation_ || pair.value.kind != Kind::null;
+      if (!in_summary_ && !(may_have_left_evaluation_ && pair.role.gives(Field::loss)))
+        take_evaluation(pair);
       blank(pair.begin, pair.value.end);
       if ((in_summary_ || may_have_left_evaluation_) && pair.value.kind == Kind::nan &&
           pair.role.gives(Field::loss))
@@ -176,6 +178,22 @@ class Reader {
       if (repeats) close_figures();
       figures_.pairs.push_back(&pair);
       figures_.has_loss = figures_.has_loss || pair.role.field == Field::loss;
+    }
+  }
+
+  // Of several losses the first is used, unless another is not finite.
+  void take_evaluation(const Pair& pair) {
+    const Role role =
+        pair.role.kind == Role::Kind::evaluation ? role_in_training(pair.key) : pair.role;
+    const Kind kind = pair.value.kind;
+    if (!role.gives(Field::loss) || (role.priority == Role::of_perplexity && kind == Kind::inf))
+      return;
+    if (kind == Kind::number) {
+      add({Field::eval_loss, pair.value.begin, 0, has_comma(pair)}, pair.begin);
+    } else if (pair.value.is_bad()) {
+      std::erase_if(figures_.clause.slots,
+                    [](const Slot& slot) { return slot.field == Field::eval_loss; });
+      add({Field::eval_loss, std::nullopt, NAN}, pair.begin);
     }
   }
 

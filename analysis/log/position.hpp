@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdint>
 #include <optional>
+#include <string>
 #include <utility>
 
 #include "analysis/log/event.hpp"
@@ -14,6 +15,12 @@ struct Position {
   std::uint64_t line = 0;
   std::optional<std::uint64_t> step;  // Only roughly, for a line that shows none.
   double x = 0;                       // The step, made to grow across epochs.
+};
+
+struct Quote {
+  Position at;
+  std::string text;
+  std::uint64_t records_before = 0;
 };
 
 // Follows the best of the counters that a log shows.

@@ -7,6 +7,7 @@
 #include <string>
 #include <vector>
 
+#include "analysis/log/evaluations.hpp"
 #include "analysis/log/position.hpp"
 #include "analysis/log/recent.hpp"
 #include "analysis/log/samples.hpp"
@@ -61,12 +62,6 @@ struct Rise {
 struct Abort {
   Cause cause;
   Position at;
-};
-
-struct Quote {
-  Position at;
-  std::string text;
-  std::uint64_t records_before = 0;
 };
 
 // Where each of our scaler's warnings was last seen, if it still stands.
@@ -128,6 +123,7 @@ struct Run {
   std::uint64_t final_zero_norms = 0;
   bool has_fresh_norm = false;  // The last one is finite, above 0, and not the one before it.
   Recent recent;
+  Evaluations evaluations;
   Window last_window;
   std::optional<Position> would_stop;
 

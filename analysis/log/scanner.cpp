@@ -74,9 +74,14 @@ double read_with_commas(std::string_view text, const Slot& slot) {
   return read_any_number(number.data(), number.data() + number.size());
 }
 
+bool must_be_exact(Field field) {
+  return field > Field::norm && field != Field::rate && field != Field::eval_loss;
+}
+
 bool is_plausible(Field field, double value) {
   switch (field) {
     case Field::loss:
+    case Field::eval_loss:
     case Field::norm:
     case Field::log_scale:
     case Field::rate:
@@ -110,9 +115,8 @@ void Scanner::fill(Event& event, const Clause& clause, std::size_t begin) const 
       const char* at = text_.data() + outliner_.place_in_text(begin + *slot.at);
       const char* end = text_.data() + text_.size();
       if (*at == '+') ++at;
-      value = slot.has_comma
-                  ? read_with_commas({at, end}, slot)
-                  : read_number(at, end, slot.field > Field::norm && slot.field != Field::rate);
+      value = slot.has_comma ? read_with_commas({at, end}, slot)
+                             : read_number(at, end, must_be_exact(slot.field));
     }
     if (slot.is_exponential && value <= 1) {
       // Rounding has left nothing of the loss.
@@ -158,7 +162,9 @@ void Scanner::take(const Layouts::Found& found, std::size_t at) {
     if (clause.time_at)
       event.time =
           time_at(std::string_view(text_).substr(outliner_.place_in_text(begin + *clause.time_at)));
-    if (clause.meaning >= Meaning::note || event.has(Field::trouble)) event.text = text();
+    if (clause.meaning >= Meaning::note || event.has(Field::trouble) ||
+        !std::isfinite(event.get(Field::eval_loss).value_or(0)))
+      event.text = text();
   }
   // A config's event comes where its text ends.
   if (config_.has_event()) events_.push_back(config_.take_event());

@@ -166,6 +166,15 @@ Role role_of(const std::string& normal) {
   return entry->second;
 }
 
+Role role_in_training(const std::string& normal) {
+  static const Regex of_evaluation(
+      R"(\b(?:val|valid|validation|eval|evaluation|test|testing|dev|cv|heldout)(?:(loss)|\b[. ]?))");
+  std::string key = normal;
+  RE2::GlobalReplace(&key, of_evaluation, "\\1");
+  if (key.ends_with('.')) key.pop_back();
+  return role_of(key);
+}
+
 std::optional<Role> role_in_record(const std::string& normal) {
   if (normal == "step") return Role{figure, Field::step};
   if (normal == "skipped") return Role{figure, Field::recent};

@@ -34,6 +34,8 @@ struct Role {
 std::string normal_key(std::string_view key);
 
 Role role_of(const std::string& normal);
+// What an evaluation's key would name in training: "val.loss" gives the role of "loss".
+Role role_in_training(const std::string& normal);
 // In our own record, `step` counts optimizer steps and `skipped` is exact.
 std::optional<Role> role_in_record(const std::string& normal);
 

@@ -159,7 +159,7 @@ std::vector<std::string> in_every_form(const std::vector<Row>& rows) {
       form("{\n  \"log_history\": [\n",
            "    {{\n      \"grad_norm\": {2},\n      \"loss\": {1},\n      \"step\": {0}\n    }}",
            ",\n", "\n  ]\n}\n"),
-      form("step,train_loss,grad_norm,val_loss\n", "{0},{1},{2},\n{0},,,nan", "\n", "\n"),
+      form("step,train_loss,grad_norm,val_loss\n", "{0},{1},{2},\n{0},,,99", "\n", "\n"),
       form("\"Step\",\"test-run-1 - train/loss\",\"test-run-1 - train/loss__MIN\",\"test-run-1 - "
            "train/grad_norm\"\n",
            R"("{0}","{1}","{1}","{2}")", "\n", ""),
@@ -355,7 +355,7 @@ TEST(ExplainForms, EachStepsLossCountsOnce) {
 
 TEST(ExplainForms, APerplexityStandsInForALossThatIsNotShown) {
   const std::string start = lines("Iter {n} ; PPL {to} ;", 1, 9);
-  EXPECT_EQ(verdict(start + "Validation perplexity: nan"), "healthy");
+  EXPECT_EQ(verdict(start + "Validation perplexity: nan"), "inconclusive");
   EXPECT_DOUBLE_EQ(explained(start).run.last_loss, std::log(128));
   EXPECT_EQ(verdict(start + lines("Iter {n} ; PPL nan ;", 10, 11)), "nonfinite_loss");
   EXPECT_EQ(verdict(training + lines("perplexity inf", 1, 3)), "inconclusive");
@@ -368,7 +368,7 @@ TEST(ExplainForms, APerplexityStandsInForALossThatIsNotShown) {
 TEST(ExplainForms, TheWordsOfAPromptDoNotMakeALineOneOfEvaluation) {
   EXPECT_EQ(verdict(training + lines(R"({{"prompt": "Write a test for it", "loss": NaN}})", 1, 2)),
             "nonfinite_loss");
-  EXPECT_EQ(verdict(training + lines(R"({{"split": "test", "loss": NaN}})", 1, 2)), "healthy");
+  EXPECT_EQ(verdict(training + lines(R"({{"split": "test", "loss": NaN}})", 1, 2)), "inconclusive");
 }
 
 TEST(ExplainForms, AColumnMayNameWhatItIsTheLossOf) {

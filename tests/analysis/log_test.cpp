@@ -103,16 +103,24 @@ TEST(Explain, ReadsLossesAsScriptsPrintThemAndLeavesOtherLossesAlone) {
   for (const char* line :
        {"loss {loss}", "[{n}] Loss : {loss}", "iter {n}: loss={loss}, lr=0.1",
         "loss: tensor({loss}, grad_fn=<Mean>)",
-        "Epoch 0:  4%| | {n}/99 [00:01<00:09, 9.1it/s, train_loss={loss}, val_loss=nan]",
+        "Epoch 0:  4%| | {n}/99 [00:01<00:09, 9.1it/s, train_loss={loss}, val_loss=99]",
         "global step {n} | train/loss {loss}", "total_loss={loss}", "step_loss={loss}"}) {
     EXPECT_EQ(gist(lines(line, 1, 9)), "healthy 0 NA") << line;
   }
   for (const char* line :
        {"{{'eval_loss': nan}}", "validation loss nan", "val loss: nan", "Validation loss is nan",
         "Test set: Average loss: nan", "| valid on 'valid' subset | loss nan",
-        "{{'train_runtime': 3, 'train_loss': 9.5}}"}) {
-    EXPECT_EQ(gist(training + lines(line, 1, 3)), "healthy 0 NA") << line;
+        "val_a_loss 1.5 val_b_loss inf", "val_a_loss nan\nval_b_loss 1.5"}) {
+    const std::string log = training + lines(line, 1, 3);
+    EXPECT_EQ(gist(log), "inconclusive 0 NA") << line;
+    EXPECT_THAT(findings(log), HasSubstr("The last evaluation is not finite, at line 3")) << line;
+    EXPECT_THAT(explained(log).advice, HasSubstr("running statistics")) << line;
+    EXPECT_EQ(verdict(log + "step 31 loss 2\nval_loss 2.1"), "healthy") << line;
+    EXPECT_EQ(verdict(log + training), "healthy") << line;
   }
+  for (const char* line : {"{'train_runtime': 3, 'train_loss': 9.5}", "best_val_loss: inf",
+                           "val_loss 900 val_ppl inf"})
+    EXPECT_EQ(gist(training + line), "healthy 0 NA") << line;
 }
 
 TEST(Explain, AFrameworksAbortIsFinalUnlessTheRunStartsAgain) {

@@ -382,6 +382,22 @@ TEST(ExplainVerdict, ANewEpochIsNoNewLaunchThoughTheLossIsBackAtItsStart) {
   }
 }
 
+TEST(ExplainVerdict, AFrozenEvaluationLossRulesOutHealthy) {
+  const std::string moving = lines("epoch {n} loss {loss} val_loss {loss}", 1, 10);
+  EXPECT_EQ(verdict(moving + lines("epoch {n} loss {loss} val_loss 2.0123", 11, 20)),
+            "inconclusive");
+  EXPECT_EQ(verdict(moving + lines("epoch {n} loss {loss} val_loss 2.1", 11, 20)), "healthy");
+  // Each step's line shows the latest evaluation.
+  for (const int last : {19, 99}) {
+    EXPECT_EQ(verdict(for_steps(1, last,
+                                [](int n) {
+                                  return fmt::format("step {} loss {} val_loss 2.0{}5\n", n,
+                                                     2 + (1.0 / n), 9 - (n / 20));
+                                })),
+              "healthy");
+  }
+}
+
 // The verdict, the skipped steps and the file that decides.
 std::string of_files(const std::vector<std::string>& texts) {
   std::vector<Explanation> parts;
