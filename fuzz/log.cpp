@@ -24,10 +24,11 @@ bool agree(const analysis::Explanation& one, const analysis::Explanation& other)
          one.run.finite_losses.count == other.run.finite_losses.count;
 }
 
-// The events other than plain figures, and the figures that are not finite.
+// The events other than plain figures and headings, and the figures that are not finite.
 std::size_t troubles_in(const analysis::Layout& layout) {
   return std::ranges::count_if(layout.clauses, [](const analysis::Clause& clause) {
-    return clause.meaning != analysis::Meaning::figures ||
+    return (clause.meaning != analysis::Meaning::figures &&
+            clause.meaning != analysis::Meaning::evaluation_heading) ||
            std::ranges::any_of(clause.slots, [](const analysis::Slot& slot) {
              return !std::isfinite(slot.constant);
            });

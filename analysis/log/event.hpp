@@ -65,9 +65,10 @@ enum class Meaning : std::uint8_t {
   dynamic_scale,
   no_dynamic_scale,
   abort,
-  config,  // A DeepSpeed JSON config begins.
-  note,    // An origin or a rescue, in our own record or messages.
-  unread,  // The line speaks of trouble, and was not understood.
+  config,              // A DeepSpeed JSON config begins.
+  evaluation_heading,  // The next line may hold the figures of an evaluation.
+  note,                // An origin or a rescue, in our own record or messages.
+  unread,              // The line speaks of trouble, and was not understood.
 };
 
 // NOLINTNEXTLINE(*-member-init): clearing `values` would take a tenth of a long log's time.

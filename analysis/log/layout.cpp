@@ -65,6 +65,8 @@ class Reader {
     take_in_order();
     close_figures();
     if (!has_exact_event_ && !is_own_) read_the_rest();
+    if (is_evaluation_heading())
+      layout_.clauses.push_back({Meaning::evaluation_heading, Cause::none, {}, 0, outline_.size()});
     share_with_events();
     std::ranges::sort(layout_.clauses, {},
                       [](const Clause& clause) { return std::pair(clause.begin, clause.meaning); });
@@ -83,6 +85,13 @@ class Reader {
       if (rest_[at] == blanked) text[at] = blanked;
     }
     return text;
+  }
+
+  // As "Test Error:" is.
+  [[nodiscard]] bool is_evaluation_heading() const {
+    const std::size_t last = rest_.find_last_not_of(' ');
+    return last != std::string::npos && rest_[last] == ':' &&
+           turns_to_evaluation(rest_).value_or(false);
   }
 
   bool read_row(const Tables& tables) {

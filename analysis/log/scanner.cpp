@@ -150,12 +150,21 @@ void Scanner::take(const Layouts::Found& found, std::size_t at) {
       config_.begin(text(), line);
       break;
     }
+    if (clause.meaning == Meaning::evaluation_heading) {
+      line_under_heading_ = line + 1;
+      continue;
+    }
     Event& event = events_.emplace_back();
     event.meaning = clause.meaning;
     event.cause = clause.cause;
     event.shape = clause.shape;
     event.line = line;
     fill(event, clause, begin);
+    if (line == line_under_heading_ && event.meaning == Meaning::figures &&
+        event.has(Field::loss) && !event.has_counter() && !event.has(Field::norm)) {
+      event.set(Field::eval_loss, event[Field::loss]);
+      event.present &= ~Event::mask(Field::loss);
+    }
     if (layout.label_size > 0)
       event.source = std::hash<std::string_view>()(text_between(begin, begin + layout.label_size));
     if (event.has(Field::rank)) event.source += static_cast<std::uint64_t>(event[Field::rank]) + 1;

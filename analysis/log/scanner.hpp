@@ -37,6 +37,7 @@ class Scanner {
   std::string text_;
   std::size_t scanned_ = 0;  // The text after this is an entry that the next block completes.
   std::uint64_t line_ = 1;
+  std::uint64_t line_under_heading_ = 0;  // That of the latest evaluation.
   bool is_done_ = false;
   Outliner outliner_;
   Layouts layouts_;

@@ -91,7 +91,7 @@ const std::string worth_reading =
     R"(loss|norm|scal|finite|(over|under)flow|skip|diverg|explod|gpu_mem|floatingpoint|)"
     R"((^|[^a-z])(is|q)?(nan|inf|infinity)[sx]*($|[^a-z])|#in|\xe2\x88\x9e|0 */ *[0?]|0it |0 avg|)"
     R"((step|iter\w*|itr|epoch|updates|(l|\b[gd])_\w+|xent|nll|\bce|mse|cost|entropy|ppl|perplexity)s?[ "':=\[|]+-?0|)"
-    R"(running training|engine config|json = |fp0\w* \.\.|training failed|step 0:)";
+    R"((^|[^a-z])(val|eval|test)[a-z0 ]*: *$|running training|engine config|json = |fp0\w* \.\.|training failed|step 0:)";
 
 // The group holds a word for evaluation. A word inside a path or a longer name does not count.
 const std::string phase =

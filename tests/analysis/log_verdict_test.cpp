@@ -398,6 +398,14 @@ TEST(ExplainVerdict, AFrozenEvaluationLossRulesOutHealthy) {
   }
 }
 
+TEST(ExplainVerdict, ALossUnderAnEvaluationsHeadingIsNotOneOfTraining) {
+  const std::string log =
+      lines("loss: {loss}\nTest Error: \n Accuracy: 8.2%, Avg loss: nan", 1, 20);
+  EXPECT_EQ(explained(log).run.bad_losses.count, 0);
+  EXPECT_THAT(findings(log), HasSubstr("The last evaluation is not finite, at line 60"));
+  EXPECT_EQ(verdict(training + lines("Validation:\nstep {n} loss nan", 31, 33)), "nonfinite_loss");
+}
+
 // The verdict, the skipped steps and the file that decides.
 std::string of_files(const std::vector<std::string>& texts) {
   std::vector<Explanation> parts;
