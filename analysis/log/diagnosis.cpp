@@ -225,6 +225,9 @@ class Diagnosis {
     if (run_.final_bad_norms > 1 && !is_harmless)
       return "The log ends in gradient norms that are not finite, and does not show whether any "
              "steps between them are applied.";
+    if (run_.final_bad_norms == 1 && !run_.tally.is_guarded() && !run_.own && !is_harmless)
+      return "The last gradient norm is not finite, and the log shows nothing that skipped that "
+             "step. If it was applied, it has ruined the weights.";
     if ((burst.skips.count > normal_burst || burst.incurable.count > 1) && !is_harmless) {
       return run_.trained
                  ? "The log ends in a burst of skips, before it shows whether training recovers."

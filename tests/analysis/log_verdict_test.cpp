@@ -406,6 +406,13 @@ TEST(ExplainVerdict, ALossUnderAnEvaluationsHeadingIsNotOneOfTraining) {
   EXPECT_EQ(verdict(training + lines("Validation:\nstep {n} loss nan", 31, 33)), "nonfinite_loss");
 }
 
+TEST(ExplainVerdict, ALastNormThatIsNotFiniteNeedsSomethingThatSkipsIt) {
+  const std::string start = lines("step {n} loss {loss} grad_norm 1.{n}", 1, 30);
+  const std::string end = "step 31 loss 2 grad_norm nan\n";
+  EXPECT_EQ(verdict(start + end), "inconclusive");
+  EXPECT_EQ(verdict(lines(apex_skip, 1, 1) + start + end), "healthy");
+}
+
 // The verdict, the skipped steps and the file that decides.
 std::string of_files(const std::vector<std::string>& texts) {
   std::vector<Explanation> parts;
