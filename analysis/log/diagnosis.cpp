@@ -288,6 +288,10 @@ class Diagnosis {
     if (run_.missing_losses.is_unusual(3))
       return fmt::format("The last {} rows have no loss, and some tools write NaN that way.",
                          run_.missing_losses.count());
+    if (run_.missing_norms.is_unusual(3))
+      return fmt::format(
+          "The last {} rows have no gradient norm, and some tools write NaN that way.",
+          run_.missing_norms.count());
     return doubt_about_learning();
   }
 

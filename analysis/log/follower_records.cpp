@@ -133,6 +133,8 @@ void Follower::take_record(const Event& record) {
   }
   if (record.has(Field::scale)) take_scale(record, at);
   if (record.has(Field::norm)) take_norm(record, at);
+  if (record.has(Field::no_norm) && record.has(Field::loss) && !run_.series.norms.buckets().empty())
+    run_.missing_norms.add();
   take_loss(record, at);
   take_trends(at);
   if (burst_is_over()) note_applied();
@@ -256,6 +258,7 @@ void Follower::take_scale(const Event& record, const Position& at) {
 void Follower::take_norm(const Event& record, const Position& at) {
   const double norm = record[Field::norm];
   has_new_norm_ = true;
+  run_.missing_norms.end();
   run_.one_step_norms =
       record.has(Field::rate) || record.has(Field::nans) || record.has(Field::own);
   run_.has_epoch_length = record.has(Field::length);

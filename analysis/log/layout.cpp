@@ -270,6 +270,8 @@ class Reader {
     if (kind == Kind::null) {
       if (field == Field::loss && !has_evaluation_ && !is_own_)
         add({Field::no_loss, std::nullopt}, pair.begin);
+      if (field == Field::norm && figures_.has_loss && !is_own_)
+        add({Field::no_norm, std::nullopt}, pair.begin);
     } else if (kind == Kind::number) {
       add({field, pair.value.begin, 0, has_comma(pair), is_perplexity(pair)}, pair.begin);
     } else if (pair.value.is_bad()) {

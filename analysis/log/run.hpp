@@ -119,6 +119,7 @@ struct Run {
   InARow equal_norms;
   InARow zero_rates;
   InARow missing_losses;
+  InARow missing_norms;  // Beside a loss, once there has been a norm.
   std::uint64_t final_bad_norms = 0;
   std::uint64_t final_zero_norms = 0;
   bool has_fresh_norm = false;  // The last one is finite, above 0, and not the one before it.

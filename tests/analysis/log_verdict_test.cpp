@@ -413,6 +413,19 @@ TEST(ExplainVerdict, ALastNormThatIsNotFiniteNeedsSomethingThatSkipsIt) {
   EXPECT_EQ(verdict(lines(apex_skip, 1, 1) + start + end), "healthy");
 }
 
+TEST(ExplainVerdict, NormsThatTurnToNullRuleOutHealthy) {
+  const std::string with = R"({{"step": {n}, "loss": {loss}, "grad_norm": 1.{n}}})";
+  const std::string without = R"({{"step": {n}, "loss": {loss}, "grad_norm": null}})";
+  EXPECT_EQ(verdict(lines(with, 1, 20) + lines(without, 21, 30)), "inconclusive");
+  EXPECT_EQ(verdict("step,loss,grad_norm\n" + lines("{n},{loss},1.{n}", 1, 20) +
+                    lines("{n},{loss},", 21, 30)),
+            "inconclusive");
+  EXPECT_EQ(verdict(lines(without, 1, 30)), "healthy");
+  EXPECT_EQ(
+      verdict(for_steps(1, 39, [&](int n) { return lines(n % 10 == 0 ? with : without, n, n); })),
+      "healthy");
+}
+
 // The verdict, the skipped steps and the file that decides.
 std::string of_files(const std::vector<std::string>& texts) {
   std::vector<Explanation> parts;
