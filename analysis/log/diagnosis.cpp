@@ -285,6 +285,9 @@ class Diagnosis {
     if (run_.recent.loss_has_doubled() && !run_.has_negative_loss && run_.first_loss > 1e-3)
       return "The loss ends at more than twice its lowest level. Some losses do that, such as a "
              "GAN's; otherwise it is diverging.";
+    if (run_.recent.loss_blew_up_for_good() && !run_.has_negative_loss)
+      return "The loss blew up, and ends no lower than it began. The learning rate may be too "
+             "high.";
     if (run_.missing_losses.is_unusual(3))
       return fmt::format("The last {} rows have no loss, and some tools write NaN that way.",
                          run_.missing_losses.count());
@@ -321,7 +324,8 @@ class Diagnosis {
     if (!run_.recent.loss_falls(all_losses) && !zero_is_natural) {
       if (run_.zero_rates.count() >= run_.finite_losses.count && run_.zero_rates.count() > 0)
         return "The learning rate never leaves 0, as when every step is skipped.";
-      if (std::abs(run_.last_loss) > 1e12) return "The loss is huge, and does not fall.";
+      if (std::abs(run_.last_loss) > 1e12 || run_.recent.loss_stays_large())
+        return "The loss is large, and does not fall.";
     }
     const bool may_be_rounded =
         run_.recent.loss_falls(last_losses) || std::abs(run_.last_loss) < 1e-3;

@@ -102,6 +102,12 @@ class Recent {
   // Whether a positive loss ends at over twice its lowest level, with half of its progress undone.
   [[nodiscard]] bool loss_has_doubled() const;
 
+  // Whether a positive loss rose to many times its first value, and ends no lower than that value.
+  [[nodiscard]] bool loss_blew_up_for_good() const;
+
+  // Whether it ends about where it began or higher, and above any usual cross-entropy.
+  [[nodiscard]] bool loss_stays_large() const;
+
   // Whether it ends well below where it began.
   [[nodiscard]] bool loss_has_fallen() const;
 
@@ -118,6 +124,10 @@ class Recent {
   };
 
   [[nodiscard]] Share lost_among(std::uint64_t steps) const;
+  [[nodiscard]] double loss_at_age(std::uint64_t age) const {
+    return values_[(value_count_ - 1 - age) % values_.size()];
+  }
+  [[nodiscard]] double final_level() const;  // The median of the last few losses.
 
   std::uint64_t now_ = 0;
   std::uint64_t warmup_end_ = 0;
@@ -128,6 +138,9 @@ class Recent {
   double level_ = 0;  // A moving mean of the loss.
   double first_level_ = 0;
   double lowest_level_ = 0;
+  double first_loss_ = 0;
+  double highest_loss_ = 0;
+  double highest_held_ = 0;  // By two losses in a row.
 };
 
 }  // namespace scalekeeper::analysis

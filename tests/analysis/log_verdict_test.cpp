@@ -202,7 +202,7 @@ TEST(ExplainVerdict, OptimizersInOneRecordAreJudgedApart) {
   };
   const char* one = R"(, "optimizer": 1)";
   EXPECT_EQ(
-      gist(two([&](int n) { return n < 99 ? "" : record(n, n == 120, 90 + (1.0 / n), one); })),
+      gist(two([&](int n) { return n < 99 ? "" : record(n, n == 120, 15 + (1.0 / n), one); })),
       "healthy 2 1024");
   const Explanation found =
       explained(two([&](int n) { return record(n, n % 5 == 0, 9 + (1.0 / n), one); }));
@@ -244,7 +244,7 @@ TEST(ExplainVerdict, ANewLaunchIsNoDivergenceButANewEpochHidesNone) {
   EXPECT_EQ(verdict(lines("epoch 1 step {n} loss {loss}", 1, 30) +
                     lines("epoch 2 step {n} loss 20.{n}1", 1, 30)),
             "diverging");
-  EXPECT_EQ(verdict(lines("epoch {n} loss {loss}", 1, 30) + lines("epoch {n} loss 20.{n}1", 1, 30)),
+  EXPECT_EQ(verdict(lines("epoch {n} loss {loss}", 1, 30) + lines("epoch {n} loss 15.{n}1", 1, 30)),
             "healthy");
 }
 
@@ -424,6 +424,23 @@ TEST(ExplainVerdict, NormsThatTurnToNullRuleOutHealthy) {
   EXPECT_EQ(
       verdict(for_steps(1, 39, [&](int n) { return lines(n % 10 == 0 ? with : without, n, n); })),
       "healthy");
+}
+
+TEST(ExplainVerdict, ALossThatBlewUpOrIsLargeMustEndLowerThanItBegan) {
+  const auto log = [](double first, double second, double rest) {
+    return verdict(for_steps(1, 200, [&](int n) {
+      return fmt::format("step {} loss {}\n", n,
+                         n == 1   ? first
+                         : n == 2 ? second
+                                  : rest * (1 + (0.01 * (n % 5))));
+    }));
+  };
+  EXPECT_EQ(log(2.3, 17000, 2.4), "inconclusive");
+  EXPECT_EQ(log(390, 400, 400), "inconclusive");
+  EXPECT_EQ(log(2.3, 17000, 0.4), "healthy");
+  EXPECT_EQ(log(390, 300, 100), "healthy");
+  EXPECT_EQ(log(2.3, 2.4, 2.3), "healthy");
+  EXPECT_EQ(log(0.01, 50, 0.01), "healthy");
 }
 
 // The verdict, the skipped steps and the file that decides.
