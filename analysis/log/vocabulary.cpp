@@ -241,6 +241,7 @@ Statement read_sentence(std::string_view text, Statement known) {
   static const Regex stops(stopping);
   static const Regex many(
       R"(skip\w* 0|0 (\w+ )?(steps|batches|updates|iter\w*s|times)|0 ?%|in a row|consecutive|\b(all|every|many|rest|remaining|again)\b)");
+  static const Regex planned(R"(\b(reached|finished|completed?)\b)");
   static const Regex too_small(R"(scale\w* (is |became |got )?too (small|low))");
 
   Statement said = known;
@@ -255,7 +256,9 @@ Statement read_sentence(std::string_view text, Statement known) {
   if (!said.bad_loss && !said.bad_gradients && !bad.is_in(text)) return said;
   said.skipped = skips.is_in(text);
   said.may_be_many = many.is_in(text);
-  if (!said.skipped && stops.is_in(text)) {
+  // A stop that gives a reason of its own only shares the line with a figure that is NaN.
+  const bool is_planned = planned.is_in(text) && !bad.is_in(text);
+  if (!said.skipped && stops.is_in(text) && !is_planned) {
     said.stopped = said.bad_loss        ? Cause::nonfinite_loss
                    : said.bad_gradients ? Cause::nonfinite_gradients
                                         : Cause::none;

@@ -443,6 +443,13 @@ TEST(ExplainVerdict, ALossThatBlewUpOrIsLargeMustEndLowerThanItBegan) {
   EXPECT_EQ(log(0.01, 50, 0.01), "healthy");
 }
 
+TEST(ExplainVerdict, APlannedStopBesideANaNIsNoAbort) {
+  EXPECT_EQ(verdict(training + "step 31 loss=nan]`Trainer.fit` stopped: `max_epochs=10` reached."),
+            "inconclusive");
+  EXPECT_EQ(verdict(training + "step 31 loss=nan, stopping"), "nonfinite_loss");
+  EXPECT_EQ(verdict(training + "The loss reached NaN, stopping"), "nonfinite_loss");
+}
+
 // The verdict, the skipped steps and the file that decides.
 std::string of_files(const std::vector<std::string>& texts) {
   std::vector<Explanation> parts;
