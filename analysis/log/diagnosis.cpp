@@ -217,6 +217,11 @@ class Diagnosis {
     if (run_.final_bad_losses.count > 0)
       return "The log ends in one loss that is not finite. That may be one bad batch, or the start "
              "of a failure.";
+    // Our scaler tells of bad batches itself.
+    if (run_.ends_in_bad_mean && !run_.own)
+      return "The last step's loss is finite, but the mean beside it is not. One bad batch is "
+             "enough "
+             "for that, and the log does not show how many there were.";
     if (run_.final_unstepped > 1) return "The log ends in steps whose optimizer did not run.";
     if (run_.records.last.step < run_.skips_unlogged_until && run_.skips_unlogged_until > 0)
       return "The scaler logs only some of the skips in a row, and the log ends before it shows "

@@ -41,14 +41,15 @@ enum class Field : std::uint8_t {
   parts,      // How many were added to the first part of the loss, not counting zeros.
   unstepped,  // Our record's step was sound, but its optimizer raised or was never called.
   eval_loss,
-  no_norm,  // As `no_loss`, of the norm.
+  no_norm,   // As `no_loss`, of the norm.
+  bad_mean,  // A mean of the loss is not finite, though the loss of this step is.
 };
 
 inline constexpr auto field_names = std::to_array<std::string_view>(
-    {"loss",   "norm",      "tick",     "step",      "bar",       "epoch",  "length",  "scale",
-     "from",   "total",     "recent",   "nans",      "floor",     "fp16",   "rank",    "id",
-     "own",    "optimizer", "stalling", "diverging", "clipped",   "rate",   "no_loss", "trouble",
-     "factor", "log_scale", "parts",    "unstepped", "eval_loss", "no_norm"});
+    {"loss",   "norm",      "tick",     "step",      "bar",       "epoch",   "length",  "scale",
+     "from",   "total",     "recent",   "nans",      "floor",     "fp16",    "rank",    "id",
+     "own",    "optimizer", "stalling", "diverging", "clipped",   "rate",    "no_loss", "trouble",
+     "factor", "log_scale", "parts",    "unstepped", "eval_loss", "no_norm", "bad_mean"});
 
 // What a piece of a line means, besides its fields.
 enum class Meaning : std::uint8_t {

@@ -104,6 +104,7 @@ void Follower::take_record(const Event& record) {
     epoch_ = announced_epoch_;
     counter_ = counter_of(record);
   }
+  if (record.has(Field::loss)) run_.ends_in_bad_mean = record.has(Field::bad_mean);
   const std::optional<Window> window =
       record.has(Field::step) ? run_.tally.close_window(record) : std::nullopt;
   const bool copy = record.has(Field::loss)

@@ -225,7 +225,28 @@ class Reader {
     return best;
   }
 
+  // One bad batch makes a running mean NaN for good, so the step's own loss says more.
+  void set_aside_bad_means() {
+    const auto is_bad_mean = [](const Pair* pair) {
+      return pair->role.gives(Field::loss) && pair->value.is_bad() && names_a_mean(pair->key);
+    };
+    const auto is_finite_step_loss = [](const Pair* pair) {
+      return pair->role.gives(Field::loss) && pair->role.priority == Role::of_whole_loss &&
+             pair->value.kind == Kind::number && !names_a_mean(pair->key);
+    };
+    if (std::ranges::none_of(figures_.pairs, is_bad_mean) ||
+        std::ranges::none_of(figures_.pairs, is_finite_step_loss))
+      return;
+    for (const Pair* pair : figures_.pairs) {
+      if (!is_bad_mean(pair)) continue;
+      blank(pair->begin, pair->value.end);
+      add({Field::bad_mean, std::nullopt}, pair->begin);
+    }
+    std::erase_if(figures_.pairs, is_bad_mean);
+  }
+
   void close_figures() {
+    set_aside_bad_means();
     const bool of_a_step = figures_.has_loss || best_for(Field::norm) != nullptr;
     const bool has_tick = best_for(Field::tick) != nullptr;
     std::array<const Pair*, field_names.size()> best{};

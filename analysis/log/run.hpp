@@ -121,6 +121,7 @@ struct Run {
   InARow missing_losses;
   InARow missing_norms;  // Beside a loss, once there has been a norm.
   std::uint64_t final_bad_norms = 0;
+  bool ends_in_bad_mean = false;  // Of the loss, beside a finite loss of the step.
   std::uint64_t final_zero_norms = 0;
   bool has_fresh_norm = false;  // The last one is finite, above 0, and not the one before it.
   Recent recent;

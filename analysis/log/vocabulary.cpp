@@ -49,7 +49,7 @@ constexpr auto keys = std::to_array<Key>({
   {R"(\bgnorm|grad(s|ient|ients)?.?((l|global|total).)?norm[^ ]*$|\bnorm.(of.)?grad\w*(.global|.total)?$|(^| )norm$|\btotal.norm$)", {figure, Field::norm}},
 
   // The whole loss of a step, then a mean of it, then any part of it.
-  {R"((^|(^|train\w*|total|lm|step|batch|current|cur|info|epoch)\W|\b(train|total|step|batch))(loss)(.(step|total|all|train|value|tok))?$)", {figure, Field::loss, 2}},
+  {R"((^|(^|train\w*|total|lm|step|batch|current|cur|info|epoch)\W|\b(train|total|step|batch))(loss)(.(step|total|all|train|value|tok))?$)", {figure, Field::loss, Role::of_whole_loss}},
   {R"(\b(avg|avr|ave|average|mean|running|smooth\w*|ema).(train\w*.)?loss$|\bloss.(epoch|avg|mean)$)", {figure, Field::loss, 1}},
   {R"(\b(kl|entropy|aux|reg|regularization|z|balanc\w+).?loss$)", {figure, Field::loss, -1}},
   {R"(loss[^ ]*( [^ ]+)?$)", {figure, Field::loss}},
@@ -181,6 +181,11 @@ std::optional<Role> role_in_record(const std::string& normal) {
   if (normal == "optimizer") return Role{figure, Field::optimizer};
   if (normal == "at.step") return Role{figure, Field::id};
   return std::nullopt;
+}
+
+bool names_a_mean(const std::string& normal) {
+  static const Regex mean(R"(\b(avg|avr|ave|average|mean|running|smooth\w*|ema|epoch)\b)");
+  return mean.is_in(normal);
 }
 
 bool is_worth_reading(std::string_view text) {

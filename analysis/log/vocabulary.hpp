@@ -21,6 +21,7 @@ struct Role {
 
   // The lowest priority. Such a key gives the exponential of the loss.
   static constexpr int of_perplexity = -2;
+  static constexpr int of_whole_loss = 2;
 
   Kind kind = Kind::unknown;
   Field field = Field::loss;
@@ -38,6 +39,9 @@ Role role_of(const std::string& normal);
 Role role_in_training(const std::string& normal);
 // In our own record, `step` counts optimizer steps and `skipped` is exact.
 std::optional<Role> role_in_record(const std::string& normal);
+
+// Whether a loss's key is that of a mean over several steps.
+bool names_a_mean(const std::string& normal);
 
 // Whether an outline could hold anything that is read at all.
 bool is_worth_reading(std::string_view text);

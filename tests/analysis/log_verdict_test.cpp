@@ -450,6 +450,18 @@ TEST(ExplainVerdict, APlannedStopBesideANaNIsNoAbort) {
   EXPECT_EQ(verdict(training + "The loss reached NaN, stopping"), "nonfinite_loss");
 }
 
+TEST(ExplainVerdict, AMeanThatIsNaNBesideAFiniteLossIsNoBadLoss) {
+  for (const char* line :
+       {"step {n} avg_loss nan loss {loss}", "step {n} loss={loss} epoch_loss=nan",
+        "step {n} train_loss_step={loss}, train_loss_epoch=nan.0]"}) {
+    const std::string log = lines(line, 1, 30);
+    EXPECT_EQ(explained(log).run.bad_losses.count, 0) << line;
+    EXPECT_EQ(verdict(log), "inconclusive") << line;
+    EXPECT_EQ(verdict(log + lines("step {n} loss {loss}", 31, 35)), "healthy") << line;
+  }
+  EXPECT_EQ(verdict(training + lines("step {n} avg_loss nan loss nan", 31, 33)), "nonfinite_loss");
+}
+
 // The verdict, the skipped steps and the file that decides.
 std::string of_files(const std::vector<std::string>& texts) {
   std::vector<Explanation> parts;
