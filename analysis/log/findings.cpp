@@ -86,7 +86,7 @@ void tell_the_end(const Run& run, std::vector<Finding>& findings) {
     std::string text = story(burst) + ".";
     if (burst.incurable.count > 0 && run.dynamic == true && run.scale)
       text += fmt::format(" From {} no lower scale could help.", describe(burst.incurable.first));
-    if (burst.of_norms && !run.tally.is_guarded())
+    if (burst.of_norms && !run.tally.is_guarded() && !run.own)
       text += " The log shows nothing that skipped those steps, so they were applied.";
     findings.push_back({"final_burst", burst.skips.first, std::move(text)});
   }

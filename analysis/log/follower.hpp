@@ -29,7 +29,7 @@ class Follower {
   void take_scale_line(const Event& event);
   void take_skip_count(const Event& event);
   void take_warnings(const Event& record);
-  void note_told(std::uint64_t step);
+  void note_told(std::uint64_t step, std::uint64_t count = 1);
   void take_note(const Event& note);
   void take_unread(const Event& event);
   void take_record(const Event& record);
@@ -44,7 +44,7 @@ class Follower {
   [[nodiscard]] bool is_warming_up() const;
   [[nodiscard]] bool is_stray_loss(const Event& record);
   [[nodiscard]] bool is_new_launch(const Event& record);
-  [[nodiscard]] Loss kind_of(double loss, bool has_norm) const;
+  [[nodiscard]] Loss kind_of(const Event& record, bool has_norm) const;
   [[nodiscard]] bool burst_is_over() const;
   [[nodiscard]] bool is_another_copy(const Event& record);
   [[nodiscard]] bool grew_back(const Event& skip, const Position& at) const;
@@ -84,7 +84,7 @@ class Follower {
   InARow zero_losses_;
   std::uint64_t presumed_nans_ = 0;  // The doubtful zeros among the final bad losses.
 
-  // The skips that our scaler's messages have told of.
+  // The skips that our scaler's messages or counters have told of.
   struct Told {
     std::deque<std::uint64_t> steps;  // The last few.
     std::uint64_t since = 0;          // The step from which the scaler is counting,

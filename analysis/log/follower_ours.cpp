@@ -53,10 +53,10 @@ void Follower::take_warnings(const Event& record) {
   take_one(Field::clipped, run_.warnings.clipped);
 }
 
-void Follower::note_told(std::uint64_t step) {
-  if (told_.steps.size() == steps_kept) told_.steps.pop_front();
-  told_.steps.push_back(step);
-  ++told_.count;
+void Follower::note_told(std::uint64_t step, std::uint64_t count) {
+  told_.count += count;
+  told_.steps.insert(told_.steps.end(), std::min<std::uint64_t>(count, steps_kept), step);
+  while (told_.steps.size() > steps_kept) told_.steps.pop_front();
 }
 
 // Adds the skips that the scaler has counted and not logged. The count follows a skip or a failure.
@@ -78,9 +78,7 @@ void Follower::take_skip_count(const Event& event) {
   if (event.has(Field::tick) && std::exchange(told_.since, since) != since) told_.count = counted;
   const std::uint64_t known = (since == told_.since ? told_.count : counted) + (has_failed ? 1 : 0);
   const std::uint64_t missing = total - std::min(total, known);
-  told_.count += missing;
-  told_.steps.insert(told_.steps.end(), std::min<std::uint64_t>(missing, steps_kept), step);
-  while (told_.steps.size() > steps_kept) told_.steps.pop_front();
+  note_told(step, missing);
   run_.tally.count_lines(missing);
   if (missing == 0 || step + 1 - since != total) return;
   const Position at{event.line, step, static_cast<double>(step)};

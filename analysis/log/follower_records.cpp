@@ -202,18 +202,25 @@ void Follower::take_window(const Event& record, const Window& window, const Posi
     return;
   }
   const auto add_unprinted = [&] {
-    if (window.unprinted > 0) add_skips(at, window.unprinted, record.get(Field::scale));
+    if (window.unprinted == 0) return;
+    if (run_.own) note_told(at.step.value_or(0), window.unprinted);
+    add_skips(at, window.unprinted, record.get(Field::scale));
   };
-  // Megatron leaves out the norm when the latest step was skipped.
-  ends_skipped_ =
-      !some_applied || (window.skipped > 0 && record.has(Field::nans) && !record.has(Field::norm) &&
-                        !run_.series.norms.buckets().empty());
+  const bool has_bad_norm = !std::isfinite(record.get(Field::norm).value_or(0));
+  // Megatron leaves out the norm when the latest step was skipped, and others show it as it was.
+  ends_skipped_ = !some_applied ||
+                  (window.skipped > 0 && record.has(Field::total) && has_bad_norm) ||
+                  (window.skipped > 0 && record.has(Field::nans) && !record.has(Field::norm) &&
+                   !run_.series.norms.buckets().empty());
   // Under DeepSpeed, Megatron's counters stay at 0 while every norm is NaN.
-  if (window.skipped == 0 && !record.has(Field::own) &&
-      !std::isfinite(record.get(Field::norm).value_or(0)))
-    return;
+  if (window.skipped == 0 && !record.has(Field::own) && has_bad_norm) return;
   if (ends_skipped_) {
-    if (some_applied) note_applied();
+    // Our scaler's messages number the skips, so they show if the applied steps all came first.
+    const Span& burst = run_.final_burst.skips;
+    const bool is_unbroken =
+        run_.own && burst.count > 0 &&
+        burst.first.x + static_cast<double>(burst.count + window.unprinted) > at.x;
+    if (some_applied && !is_unbroken) note_applied();
     add_unprinted();
     return;
   }
@@ -292,10 +299,12 @@ void Follower::take_norm(const Event& record, const Position& at) {
 
 // The Hugging Face Trainer logs a loss that is not finite as 0, and so do the tools built on it.
 // Many other losses are 0 before training starts, or for some batches.
-Follower::Loss Follower::kind_of(double loss, bool has_norm) const {
+Follower::Loss Follower::kind_of(const Event& record, bool has_norm) const {
+  const double loss = record[Field::loss];
   if (!std::isfinite(loss)) return Loss::bad;
-  if (loss != 0 || run_.own) return Loss::finite;
+  if (loss != 0 || record.has(Field::own)) return Loss::finite;
   if (has_norm && !std::isfinite(last_norm_)) return Loss::bad;
+  if (run_.own) return Loss::finite;
   // DeepSpeed repeats its last good norm on a skip, so only a fresh one vouches for a loss of 0.
   if (has_norm && (run_.has_fresh_norm || last_norm_ == 0)) return Loss::finite;
   // The learning rate does not move while every step is skipped.
@@ -317,6 +326,10 @@ void Follower::take_loss(const Event& record, const Position& at) {
   // Megatron's placeholder, for an interval in which no step was applied.
   if (loss == 0 && record.has(Field::nans) && run_.last_window.skipped >= run_.last_window.steps)
     return;
+  // The Hugging Face Trainer's mean leaves out the NaN losses that our scaler has just told of.
+  if (run_.own && record.has(Field::rate) && ends_skipped_ && loss != 0 && std::isfinite(loss) &&
+      run_.final_bad_losses.count > 0 && run_.final_burst.skips.count >= enough_skips)
+    return;
 
   if (run_.finite_losses.count + run_.bad_losses.count > 0 &&
       clock_.elapsed() > elapsed_at_last_loss_)
@@ -324,11 +337,11 @@ void Follower::take_loss(const Event& record, const Position& at) {
   elapsed_at_last_loss_ = clock_.elapsed();
   run_.missing_losses.end();
   if (run_.finite_losses.count == 0) run_.missing_losses = {};
-  const Loss kind = kind_of(loss, has_norm);
+  const Loss kind = kind_of(record, has_norm);
   // Zeros that came and went before are what this loss does.
   kind == Loss::doubtful_zero ? zero_losses_.add() : zero_losses_.end();
   const bool may_be_nan = kind == Loss::doubtful_zero && zero_losses_.is_unusual(1);
-  run_.zero_meant_nan = loss == 0 && (may_be_nan || kind == Loss::bad);
+  run_.zero_meant_nan = loss == 0 && !run_.own && (may_be_nan || kind == Loss::bad);
   if (loss != 0 || run_.last_nonzero_loss != 0) run_.recent.zeros.add(kind == Loss::doubtful_zero);
   if (!may_be_nan) run_.recent.losses.add(kind == Loss::bad);
   if (may_be_nan || kind == Loss::bad) {

@@ -462,6 +462,25 @@ TEST(ExplainVerdict, AMeanThatIsNaNBesideAFiniteLossIsNoBadLoss) {
   EXPECT_EQ(verdict(training + lines("step {n} avg_loss nan loss nan", 31, 33)), "nonfinite_loss");
 }
 
+TEST(ExplainVerdict, ASkipInBothOurMessagesAndOurCountersIsCountedOnce) {
+  const auto metrics = [](int step, const char* loss) {
+    return fmt::format(
+        "{{'loss': {}, 'grad_norm': {}, 'learning_rate': 0.1, 'scalekeeper/steps': {}, "
+        "'scalekeeper/skips': {}}}\n",
+        loss, step > 41 ? "nan" : "1.5", step, std::max(step - 41, 0));
+  };
+  const std::string log =
+      for_steps(1, 4, [&](int n) { return metrics(10 * n, "2.5"); }) +
+      lines("step {n}: skipped: the loss is NaN.", 42, 44) + metrics(50, "1.2") +
+      "step 51: skipped: the loss is NaN. That makes 10 such skips since step 42.\n" +
+      metrics(60, "0") + metrics(70, "0") +
+      "step 73: training failed (nonfinite_loss) after 32 incurable skips\n";
+  EXPECT_EQ(gist(log), "nonfinite_loss 31 NA");
+  EXPECT_THAT(findings(log),
+              AllOf(HasSubstr("31 steps in a row were skipped from step 42"),
+                    testing::Not(HasSubstr("applied")), testing::Not(HasSubstr("recovered"))));
+}
+
 // The verdict, the skipped steps and the file that decides.
 std::string of_files(const std::vector<std::string>& texts) {
   std::vector<Explanation> parts;
