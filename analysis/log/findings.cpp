@@ -36,21 +36,31 @@ std::string story(const Burst& burst) {
 }
 
 void tell_earlier_trouble(const Run& run, std::vector<Finding>& findings) {
+  const char* const launch_ended = ", and that launch ended there.";
   if (const Burst& first = run.first_burst; first.skips.count > 1) {
     findings.push_back(
         {"startup", first.skips.first,
-         story(first) +
-             ". At the start that is normal: the scaler is looking for a scale that fits."});
+         story(first) + (first.ended_a_launch ? launch_ended
+                                              : ". At the start that is normal: the scaler is "
+                                                "looking for a scale that fits.")});
   }
   if (const Burst& longest = run.longest_burst; longest.skips.count > normal_burst)
     findings.push_back(
-        {"burst", longest.skips.first, story(longest) + ", and then training went on."});
+        {"burst", longest.skips.first,
+         story(longest) +
+             (longest.ended_a_launch ? launch_ended : ", and then training went on.")});
   if (run.bad_losses.count > run.final_bad_losses.count) {
     findings.push_back({"isolated_nonfinite_loss", run.bad_losses.first,
                         fmt::format("{} not finite and recovered, first at {}.",
                                     counted(run.bad_losses.count - run.final_bad_losses.count,
                                             "loss was", "losses were"),
                                     describe(run.bad_losses.first))});
+  }
+  if (const Span& bad = run.fatal_bad_losses; bad.count > 0) {
+    findings.push_back(
+        {"earlier_launch", bad.first,
+         fmt::format("An earlier launch ended in {} not finite, {}.",
+                     counted(bad.count, "loss that was", "losses that were"), where(bad))});
   }
   for (const auto& [figures, start, end] : run.rises) {
     findings.push_back(

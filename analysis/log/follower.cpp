@@ -233,6 +233,10 @@ void Follower::end_burst() {
   trouble_.end_skips();
 }
 
+void Follower::note_scaler_as_guard() {
+  if (run_.dynamic == true && !run_.own) run_.tally.note_guard();
+}
+
 void Follower::restart(const Position& at) {
   const bool had_begun = run_.finite_losses.count + run_.bad_losses.count + run_.tally.steps() > 0;
   if (!had_begun && !run_.abort && run_.tally.skipped() <= 1) {
@@ -252,8 +256,16 @@ void Follower::restart(const Position& at) {
   if (run_.abort) run_.earlier_abort = std::exchange(run_.abort, std::nullopt);
   if (rising) run_.rises.back().end = at;
   run_.losses_at_last_restart = run_.finite_losses.count;
-  run_.final_bad_losses = {};
+  if (const Span bad = std::exchange(run_.final_bad_losses, {}); bad.count > 0) {
+    run_.fatal_bad_losses = bad;
+    run_.bad_losses.count -= std::min(bad.count, run_.bad_losses.count);
+  }
   presumed_nans_ = 0;
+  // A new launch's finite losses do not show that the last one survived its bad norms.
+  note_scaler_as_guard();
+  run_.tally.forget_unguarded_norms();
+  had_bad_norm_ = false;
+  run_.final_burst.ended_a_launch = run_.final_burst.skips.count > 0;
   end_burst();
   run_.trained = run_.must_fall = false;
   run_.final_bad_norms = run_.final_zero_norms = 0;
@@ -271,7 +283,7 @@ void Follower::restart(const Position& at) {
 
 Run Follower::finish() && {
   settle_skip(std::nullopt, std::nullopt);
-  if (run_.dynamic == true && !run_.own) run_.tally.note_guard();
+  note_scaler_as_guard();
   // Our own scaler has said whether it stopped, and its patience may not be the default.
   if (!run_.own) {
     run_.would_stop = trouble_.would_stop(run_);

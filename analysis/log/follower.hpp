@@ -55,6 +55,7 @@ class Follower {
   void end_bad_losses();
   void note_applied();
   void end_burst();
+  void note_scaler_as_guard();
   void restart(const Position& at);
 
   Run run_;

@@ -99,7 +99,8 @@ void Follower::take_record(const Event& record) {
   if (record.has(Field::loss) && is_new_launch(record)) {
     const bool jumped = record[Field::loss] > run_.last_loss + (std::abs(run_.last_loss) / 2) &&
                         record[Field::loss] > run_.first_loss + (std::abs(run_.first_loss) / 2);
-    restart(at);
+    // A line that shows no step still has the last launch's.
+    restart(record.has_counter() ? at : Position{at.line, std::nullopt, at.x});
     run_.must_fall = jumped && announced_epoch_ < 0;
     epoch_ = announced_epoch_;
     counter_ = counter_of(record);

@@ -51,6 +51,7 @@ struct Burst {
   std::optional<double> scale_after;
   std::uint64_t losses_before = 0;
   bool of_norms = false;  // It is known only from norms that are not finite.
+  bool ended_a_launch = false;
 };
 
 struct Rise {
@@ -133,6 +134,7 @@ struct Run {
   Burst first_burst;  // Before any step was applied.
   Burst longest_burst;
   std::optional<Abort> earlier_abort;
+  Span fatal_bad_losses;    // Those in which an earlier launch ended. They are not in `bad_losses`.
   std::vector<Rise> rises;  // The first few, and the last.
   Span restarts;
   Span unstepped;  // Sound steps whose optimizer did not run.

@@ -27,6 +27,7 @@ class Tally {
   // A norm that is not finite was a skip only if something guarded the step. Otherwise the step
   // was applied, and ruined the weights.
   void count_bad_norm() { ++bad_norms_; }
+  void forget_unguarded_norms() { bad_norms_ = is_guarded_ ? bad_norms_ : 0; }
   void note_guard() { is_guarded_ = true; }
   [[nodiscard]] bool is_guarded() const { return is_guarded_; }
   [[nodiscard]] bool has_bad_norms() const { return bad_norms_ > 0; }

@@ -481,6 +481,15 @@ TEST(ExplainVerdict, ASkipInBothOurMessagesAndOurCountersIsCountedOnce) {
                     testing::Not(HasSubstr("applied")), testing::Not(HasSubstr("recovered"))));
 }
 
+TEST(ExplainVerdict, ALaunchThatDiedNeitherRecoveredNorSkipped) {
+  const std::string good = lines("epoch {n} loss {loss} grad_norm 1.{n}", 1, 30);
+  const std::string log = good + lines("epoch {n} loss nan grad_norm nan", 31, 41) + good;
+  EXPECT_EQ(gist(log), "healthy 0 NA");
+  EXPECT_THAT(findings(log),
+              AllOf(HasSubstr("An earlier launch ended in 11 losses"),
+                    testing::Not(testing::ContainsRegex("recovered|went on|scaler"))));
+}
+
 // The verdict, the skipped steps and the file that decides.
 std::string of_files(const std::vector<std::string>& texts) {
   std::vector<Explanation> parts;
