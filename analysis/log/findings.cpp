@@ -100,6 +100,11 @@ void tell_the_end(const Run& run, std::vector<Finding>& findings) {
       text += " The log shows nothing that skipped those steps, so they were applied.";
     findings.push_back({"final_burst", burst.skips.first, std::move(text)});
   }
+  if (run.scale_shown_as_zero && run.highest_scale > 0) {
+    findings.push_back({"scale_collapsed", run.records.last,
+                        fmt::format("The scale has fallen from {} until the log rounds it to 0.",
+                                    run.highest_scale)});
+  }
   if (const std::optional<Quote>& quote = run.evaluations.not_finite()) {
     findings.push_back({"evaluation", quote->at,
                         fmt::format("The last evaluation is not finite, at line {}: {}",

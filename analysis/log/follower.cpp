@@ -197,7 +197,8 @@ void Follower::add_skips(const Position& at, std::uint64_t count,
     incurable = incurable || *scale_after < lowest_useful_scale ||
                 (unchanged_ > 0 && *scale_after <= run_.floor.value_or(1));
   } else {
-    incurable = incurable || (!run_.dynamic && run_.trained) || burst.skips.count > longest_descent;
+    incurable = incurable || run_.scale_shown_as_zero || (!run_.dynamic && run_.trained) ||
+                burst.skips.count > longest_descent;
   }
   if (incurable) burst.incurable.add(at, count);
   run_.series.skips.add(at, (run_.scale ? run_.scale : scale_after).value_or(0));

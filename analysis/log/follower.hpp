@@ -78,6 +78,7 @@ class Follower {
   bool ends_skipped_ = false;          // The last step of the latest window was skipped.
   bool had_bad_norm_ = false;          // At the latest loss or before it.
   double last_trouble_count_ = 0;
+  double scale_in_figures_ = 0;  // The scale when a step's figures last showed one above 0.
   bool norm_varies_ = false;
   double last_norm_ = 0;
   bool has_new_norm_ = false;  // Since the loss before, in this line or in one of its own.

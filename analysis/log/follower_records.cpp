@@ -248,12 +248,14 @@ void Follower::take_scale(const Event& record, const Position& at) {
   const double known = run_.scale.value_or(0);
   // fairseq and Megatron round the scale, so 0.03125 shows as 0.031 or as 0.
   if (shown == 0 && !(run_.scale && known < 1e-30)) {
-    if (known >= 0.5) run_.scale.reset();
+    // A message may have given the exact scale. One that these figures gave is out of date.
+    if (known >= 0.5 || known == scale_in_figures_) run_.scale.reset();
     run_.scale_shown_as_zero = !run_.scale;
     return;
   }
   const bool is_rounded =
       shown != known && known < 1 && is_power_of_two(known) && std::abs(shown - known) <= known / 4;
+  scale_in_figures_ = is_rounded ? known : shown;
   if (is_rounded) return;
   if (run_.scale && shown != known) run_.dynamic = true;
   if (shown > 0 && known >= 2 * shown && !run_.tally.shows_skips() && !run_.tally.has_counter()) {

@@ -490,6 +490,14 @@ TEST(ExplainVerdict, ALaunchThatDiedNeitherRecoveredNorSkipped) {
                     testing::Not(testing::ContainsRegex("recovered|went on|scaler"))));
 }
 
+TEST(ExplainVerdict, AScaleThatFallsUntilItIsPrintedAsZeroIsNotItsLastValue) {
+  const std::string log = lines("step {tens} loss {loss} gnorm 1.{n} amp_scale 64.0", 1, 20) +
+                          "step 210 loss 2.05 gnorm nan amp_scale 0.1\n" +
+                          lines("step {tens} loss 2.05 gnorm nan amp_scale 0.0", 22, 40);
+  EXPECT_EQ(gist(log), "stuck_at_floor 20 NA");
+  EXPECT_THAT(findings(log), HasSubstr("fallen from 64 until the log rounds it to 0"));
+}
+
 // The verdict, the skipped steps and the file that decides.
 std::string of_files(const std::vector<std::string>& texts) {
   std::vector<Explanation> parts;
