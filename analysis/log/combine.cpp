@@ -6,6 +6,7 @@
 #include <utility>
 
 #include "analysis/log/explain.hpp"
+#include "analysis/log/regex.hpp"
 #include "analysis/text.hpp"
 
 namespace scalekeeper::analysis {
@@ -31,16 +32,24 @@ int rank_of(const Explanation& part) {
          (part.verdict == Verdict::healthy ? 1 : 0);
 }
 
-// A launch that resumes another starts later and gets at least as far. A file that only gets
-// further may be a rank that outlived a dead one.
+bool names_a_rank(const Explanation& part) {
+  static const Regex rank(R"((?i)(rank|worker|node|gpu)[-_. ]?\d+(/?[^/]*)$)");
+  return rank.is_in(part.file);
+}
+
+// A launch that resumes another starts later and gets at least as far. One that began afresh goes
+// on learning long after the other has ended, which no rank of a dead job does.
 bool replaces(const Explanation& later, const Explanation& earlier) {
   const Span& ours = later.run.records;
   const Span& theirs = earlier.run.records;
   if (!ours.last.step || !theirs.last.step) return false;
   const std::uint64_t margin =
       2 * std::max<std::uint64_t>({earlier.run.stride, later.run.stride, 1});
-  return ours.first.step > theirs.first.step.value_or(0) + margin &&
-         *ours.last.step >= *theirs.last.step;
+  if (ours.first.step > theirs.first.step.value_or(0) + margin)
+    return *ours.last.step >= *theirs.last.step;
+  const std::uint64_t beyond = *ours.last.step - std::min(*ours.last.step, *theirs.last.step);
+  return later.verdict == Verdict::healthy && earlier.verdict < Verdict::healthy &&
+         !names_a_rank(earlier) && later.run.recent.loss_falls(2 * beyond / margin);
 }
 
 }  // namespace
@@ -78,8 +87,10 @@ Explanation combine_files(std::vector<Explanation> parts) {
   // A file's launch is the length of the longest chain of files that it replaces.
   std::vector<std::size_t> order(parts.size());
   for (std::size_t i = 0; i < order.size(); ++i) order[i] = i;
-  std::ranges::sort(order, {},
-                    [&](std::size_t i) { return std::pair(parts[i].run.records.first.step, i); });
+  std::ranges::sort(order, {}, [&](std::size_t i) {
+    const Span& records = parts[i].run.records;
+    return std::tuple(records.first.step, records.last.step, i);
+  });
   std::vector<std::size_t> launch(parts.size());
   std::vector<bool> is_replaced(parts.size());
   for (std::size_t n = 0; n < order.size(); ++n) {

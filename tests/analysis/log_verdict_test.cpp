@@ -499,10 +499,10 @@ TEST(ExplainVerdict, AScaleThatFallsUntilItIsPrintedAsZeroIsNotItsLastValue) {
 }
 
 // The verdict, the skipped steps and the file that decides.
-std::string of_files(const std::vector<std::string>& texts) {
+std::string of_files(const std::vector<std::string>& texts, const std::string& prefix = "") {
   std::vector<Explanation> parts;
   for (const std::string& text : texts) {
-    const std::string name = std::to_string(parts.size());
+    const std::string name = prefix + std::to_string(parts.size());
     parts.emplace_back(explained(text)).file = name;
   }
   const Explanation whole = combine_files(std::move(parts));
@@ -526,6 +526,15 @@ TEST(ExplainVerdict, TheWorstRankDecidesAndTheLastLaunch) {
   EXPECT_EQ(of_files({dead, resumed}), "healthy 4 1");
   EXPECT_EQ(of_files({resumed, resumed, dead, dead}), "healthy 4 0");
   EXPECT_EQ(of_files({good, lines("step {n} loss nan", 41, 50)}), "nonfinite_loss 2 1");
+}
+
+TEST(ExplainVerdict, AFileThatLearnsLongAfterADeadOneIsANewLaunchUnlessTheyAreNamedRanks) {
+  const std::string dead = training + lines("step {n} loss nan", 31, 40);
+  const std::string afresh =
+      for_steps(1, 200, [](int n) { return fmt::format("step {} loss {}\n", n, 3 - (n / 100.0)); });
+  EXPECT_EQ(of_files({dead, afresh}, "try"), "healthy 0 try1");
+  EXPECT_EQ(of_files({afresh, dead}, "node1/logs/try"), "healthy 0 node1/logs/try0");
+  EXPECT_EQ(of_files({dead, afresh}, "logs/rank_"), "nonfinite_loss 0 logs/rank_0");
 }
 
 }  // namespace
