@@ -60,6 +60,7 @@ add_tests(
   scaler/classic_test.cpp
   scaler/config_test.cpp
   scaler/deepspeed_test.cpp
+  scaler/measured_parts_test.cpp
   scaler/measured_test.cpp
   scaler/origin_test.cpp
   scaler/situations_test.cpp
