@@ -38,6 +38,18 @@ TEST_P(Cuda, AListIsReusedAndFollowsItsTensorsToNewAddresses) {
   EXPECT_THROW(list.run(Pass::accumulate, 1.0F, nullptr), std::invalid_argument);
 }
 
+TEST_P(Cuda, EachPassOverSeveralBlocksHasItsOwnCensus) {
+  const std::vector<float> ones(3 * cuda::block_warps * cuda::chunk_values, 1);
+  const auto memory = cuda::allocate<float>(ones.size());
+  transfer(memory.get(), ones.data(), ones.size());
+  const Tensor tensor{memory.get(), ones.size()};
+  cuda::TensorList list({&tensor, 1}, nullptr);
+  for (const double square : {1, 4, 16}) {
+    EXPECT_EQ(fetch(list.run(Pass::unscale, 2.0F, nullptr)).sum_squares,
+              square * static_cast<double>(ones.size()));
+  }
+}
+
 // Only then does a warp take several chunks, and move on from one tensor to another.
 TEST_P(Cuda, BlocksShareTensorsWhenThereAreMoreChunksThanWarps) {
   constexpr std::size_t tensors = (std::size_t{2} * cuda::max_blocks * cuda::block_warps) + 400;
