@@ -91,7 +91,7 @@ class SliceRunner {
       } else if (std::abs(found.max_abs * multiplier_) > limit) {
         found.overflowing = count_overflowing<Type>(block, multiplier_, limit);
       }
-      if (found.offenders() > 0 && place.precedes(census_.first)) {
+      if (found.offenders() > 0 && !census_.first.known()) {
         found.first = {0, place.tensor, place.index + first_offender<Type>(block, limit)};
       }
       census_ = merge(census_, found);

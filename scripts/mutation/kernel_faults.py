@@ -34,10 +34,10 @@ KERNEL_FAULTS = [
         "(place.index + index) & (FAULT ? 0xffffffffULL : ~0ULL)}",
     ),
     (
-        "the offender that is read first is taken for the first",
+        "a later offender is taken for the first",
         SLICE,
-        "place.precedes(census_.first)",
-        "(FAULT ? !census_.first.known() : SAME)",
+        "!census_.first.known()",
+        "(FAULT || SAME)",
     ),
     (
         "a master that is still right is overwritten",
