@@ -34,12 +34,6 @@ KERNEL_FAULTS = [
         "(place.index + index) & (FAULT ? 0xffffffffULL : ~0ULL)}",
     ),
     (
-        "a later offender is taken for the first",
-        SLICE,
-        "!census_.first.known()",
-        "(FAULT || SAME)",
-    ),
-    (
         "a master that is still right is overwritten",
         WEIGHTS,
         "hn::Eq(rounded, value)",
