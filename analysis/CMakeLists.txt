@@ -10,6 +10,7 @@ scalekeeper_library(
   log/explain.cpp
   log/findings.cpp
   log/follower.cpp
+  log/follower_losses.cpp
   log/follower_ours.cpp
   log/follower_records.cpp
   log/followers.cpp
