@@ -69,7 +69,8 @@ target_link_libraries(scaler_tests PRIVATE nlohmann_json::nlohmann_json)
 register(scaler_tests unit "*")
 
 add_tests(analysis_tests analysis/log_test.cpp analysis/log_forms_test.cpp analysis/log_verdict_test.cpp
-          analysis/simulate_test.cpp analysis/trace_test.cpp)
+          analysis/log_files_test.cpp analysis/log_ours_test.cpp analysis/simulate_test.cpp
+          analysis/trace_test.cpp)
 target_link_libraries(analysis_tests PRIVATE scalekeeper::analysis)
 register(analysis_tests unit "*")
 

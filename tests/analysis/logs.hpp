@@ -5,6 +5,7 @@
 
 #include <array>
 #include <cmath>
+#include <functional>
 #include <sstream>
 #include <string>
 #include <vector>
@@ -75,6 +76,24 @@ inline const std::string training = lines("step {n} loss {loss}", 1, 30);
 
 inline std::string verdict(const std::string& text) {
   return std::string(to_string(explained(text).verdict));
+}
+
+inline std::string record(int step, bool skipped, double loss, std::string_view more = "") {
+  return fmt::format(
+      R"({{"scalekeeper": 1, "step": {}, "skipped": {}, "loss": {}, "grad_norm": {}, "loss_scale": 1024.0, "state": "stable", "reason": {}{}}})"
+      "\n",
+      step, skipped, std::isnan(loss) ? "\"nan\"" : fmt::format("{}", loss),
+      skipped ? "\"inf\"" : fmt::format("1.{}", step), skipped ? "\"overflow\"" : "null", more);
+}
+
+inline std::string for_steps(int first, int last, const std::function<std::string(int)>& line) {
+  std::string text;
+  for (int n = first; n <= last; ++n) text += line(n);
+  return text;
+}
+
+inline std::string skipping_one_in(int period, int first, int last) {
+  return for_steps(first, last, [&](int n) { return record(n, n % period == 0, 2 + (1.0 / n)); });
 }
 
 }  // namespace scalekeeper::analysis
