@@ -42,6 +42,7 @@ def passes(layer: str, fault: Fault | None) -> bool:
             (package / fault.path).write_text(text)
         command = [PYTHON, *LAYERS[layer], "-x", "-p", "no:cacheprovider"]
         settings = os.environ | {"PYTHONPATH": folder, "SCALEKEEPER_NO_SHRINKING": "1"}
+        settings["PATH"] = f"{PYTHON.parent}{os.pathsep}{settings['PATH']}"  # For the tool.
         run = subprocess.run(command, env=settings, capture_output=True, check=False)  # type: ignore[arg-type]
     if run.returncode not in (0, 1):  # The fault has broken an import.
         sys.exit(run.stdout.decode())
