@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from .._devices import never_compiled
 from .._grad_scaler import GradScaler
 from .._native import Stage
-from .._optimizer import TrackedOptimizer
+from .._optimizer import Stamp, TrackedOptimizer
 from ..masters import leaves_of, parameters_of
 from ._clipping import stage_of
 
@@ -48,9 +48,7 @@ class StraySteps:
         self._scaler = scaler
         # By a parameter: whether the last backward pass that reached it was the framework's.
         self._reached: Any = WeakIdKeyDictionary()
-        self._left: Any = (
-            WeakIdKeyDictionary()
-        )  # The gradient as that pass left it, and its version.
+        self._left: Any = WeakIdKeyDictionary()  # A stamp of the gradient as that pass left it.
         self._just_reached: list[torch.Tensor] = []
         self._guards = weakref.WeakKeyDictionary[Optimizer, GradScaler]()
         self._under_way = weakref.WeakKeyDictionary[Optimizer, _Step]()
@@ -65,13 +63,13 @@ class StraySteps:
     def end_backward(self) -> None:
         self.in_backward = False
         while self._just_reached:
-            if (gradient := (parameter := self._just_reached.pop()).grad) is not None:
-                self._left[parameter] = weakref.ref(gradient), gradient._version
+            if (parameter := self._just_reached.pop()).grad is not None:
+                self._left[parameter] = Stamp(weakref.proxy(parameter))  # Or it would never go.
 
     def _was_changed(self, parameter: Any) -> bool:
         """The user may then have unscaled the gradient, or made another."""
-        gradient, version = self._left.get(parameter, (lambda: None, 0))
-        return gradient() is not parameter.grad or version != parameter.grad._version
+        stamp: Stamp | None = self._left.get(parameter)
+        return stamp is None or stamp.changed
 
     def before_step(self, optimizer: Optimizer, has_closure: bool) -> None:
         if has_closure or optimizer in self._under_way:  # The second is a call of `super().step`.
