@@ -208,8 +208,9 @@ class Leftovers:
                 known |= common
         earlier, history.claimed = set(map(id, history.claimed)), tracked.leaves
         history.uncleared = None  # That may have been true only of parameters that have gone.
-        kept = [p for p in with_gradients(tracked.leaves) if id(p) in earlier]
-        if history.hooks and len(kept) < len(with_gradients(tracked.leaves)):
+        present = with_gradients(tracked.leaves)
+        kept = [p for p in present if id(p) in earlier]
+        if history.hooks and len(kept) < len(present):
             self._scale_again(tracked, kept, [])  # The pass arrived where there was no hook yet.
         self.held.claim([parameter for parameter in tracked.leaves if id(parameter) not in known])
 
