@@ -4,7 +4,7 @@ import json
 
 import pytest
 import torch
-from helpers import ROOT, mlp, train, weights
+from helpers import ROOT, mlp, needs_masters, train, weights
 from scalekeeper import GradScaler, use_master_weights
 
 STORED = ROOT / "tests/data/released"
@@ -28,7 +28,7 @@ def test_a_pickled_scaler_trains_on():
     assert not torch.equal(weights(model), weights(mlp()))
 
 
-@pytest.mark.skipif(not hasattr(torch.Tensor, "grad_dtype"), reason="masters need PyTorch 2.10")
+@needs_masters
 def test_an_optimizer_with_master_weights():
     stored, model = torch.load(STORED / "optimizer_with_masters.pt"), mlp().half()
     optimizer = use_master_weights(torch.optim.Adam(model.parameters()), model)
